@@ -299,3 +299,12 @@ def test_a_call_prefers_the_worker_that_made_its_large_argument(bare):
     bare.started()
     assert result(pool.submit(made_and_read_where, made)) in [("b", "a"), ("b", "c")]
     assert not blocker.done()
+
+
+def test_prune_counts_the_results_that_are_kept_for_futures(own):
+    with own.executor() as pool:
+        future = pool.submit(make, LARGE)
+        wait([future])
+    until(lambda: own.client.prune_jobs(older_than="0s", dry_run=True).jobs, "the job to close")
+    assert large_files(own)
+    assert own.client.prune_jobs(older_than="0s").freed_bytes >= LARGE

@@ -35,8 +35,9 @@ def _lists(jobs: Sequence[int]) -> Iterator[str]:
 
 def _own_blobs(store: Store, db: Connection, jobs: Sequence[int]) -> Iterator[Path]:
     """Yield the files of the large values that only these jobs hold."""
-    held = (db.execute(f"SELECT name FROM blob_holders WHERE job IN ({ids})").fetchall() for ids in _lists(jobs))
-    pruned = set(jobs)
+    holding = [*jobs, *(-job for job in jobs)]  # a hold for futures is recorded under the job's id negated
+    held = (db.execute(f"SELECT name FROM blob_holders WHERE job IN ({ids})").fetchall() for ids in _lists(holding))
+    pruned = set(holding)
     for name in {name for rows in held for (name,) in rows}:
         holders = db.execute("SELECT DISTINCT job FROM blob_holders WHERE name = ?", (name,)).fetchall()
         if pruned.issuperset(job for (job,) in holders):
