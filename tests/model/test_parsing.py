@@ -7,9 +7,12 @@ from hypothesis import strategies as st
 from taskyard.model import limits
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.addressing.selectors import Selector, parse_selectors
+from taskyard.model.command import grid, shell_syntax
 from taskyard.model.errors import BadInput
+from taskyard.model.machines import NewMachine
 from taskyard.model.signals import signal_number
 from taskyard.model.text import decode_json, encode_json, from_bytes, printable, to_bytes
+from taskyard.model.timing.calendar import MAX_REASON_LENGTH, check_reason
 from taskyard.model.units import format_duration, format_size, parse_duration, parse_priority, parse_size, thousandths
 
 PIECES = [*"0159.,:-+% kKgGbBisdhm\n\0²٣\udcff", "last", "all", "9" * 25, "1e9", "nan"]
@@ -91,3 +94,32 @@ def test_any_bytes_survive_json_and_can_be_shown(data):
     text = from_bytes(data)
     assert to_bytes(decode_json(encode_json(text), str)) == data
     assert printable(text).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("parse", "text_of", "most", "complaint"),
+    [
+        (check_reason, lambda n: "x" * n, MAX_REASON_LENGTH, "up to 200"),
+        (grid.parse_values, lambda n: f"1-{'9' * n}", 18, "limit of 18 digits"),
+        (shell_syntax.parse, lambda n: "$(" * (n - 1), 60, "more than 60 deep"),
+    ],
+)
+def test_just_past_a_small_limit_is_refused(parse, text_of, most, complaint):
+    parse(text_of(most))
+    with pytest.raises(BadInput, match=complaint):
+        parse(text_of(most + 1))
+
+
+SSH_WORDS = st.lists(st.sampled_from([*"a1@-.:/~ ;$'`\n\0é\udcff", "-oProxyCommand="]), max_size=5).map("".join)
+
+
+@given(destination=SSH_WORDS, python=SSH_WORDS)
+def test_no_accepted_machine_looks_like_an_option_or_shell_code(destination, python):
+    for machine in (NewMachine(destination=destination), NewMachine(destination="box", python=python)):
+        try:
+            machine.check()
+        except BadInput as error:
+            assert str(error).isprintable()
+        else:
+            for word in (machine.destination, machine.name, machine.python):
+                assert not word.startswith("-") and set(word).isdisjoint(" ;$'`\n\0")

@@ -1,8 +1,11 @@
 """Items in pages, and the body in which they travel."""
 
 import hashlib
+from contextlib import suppress
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from msgspec import msgpack
 
 from taskyard.cli.items import itemfiles
@@ -11,6 +14,7 @@ from taskyard.model.command.spec import JobSpec, Table, job_config_of, listed_it
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.text import encode_json
 from taskyard.server.api.submitting import prepare
+from tests.fuzzing import examples
 
 LINES = [f'é"\udcff {number}' for number in range(700)]
 SPECS = [
@@ -67,6 +71,15 @@ def test_a_spec_in_pages_is_stored_and_fingerprinted_as_one_in_json_is(spec):
 def test_a_malformed_body_is_refused(body, complaint):
     with pytest.raises(BadInput, match=complaint):
         received(body)
+
+
+@examples(200)
+@given(at=st.integers(0, 60), cut=st.integers(0, 3), noise=st.binary(max_size=3), piece_bytes=st.integers(1, 70))
+def test_a_damaged_body_gives_sound_items_or_a_refusal(at, cut, noise, piece_bytes):
+    body = parts(HEAD, msgpack.encode([b"one", b"two", b"\xff"]))
+    with suppress(BadInput):
+        lines = listed_items(received(body[:at] + noise + body[at + cut :], piece_bytes))
+        assert all("\0" not in line for line in lines)
 
 
 @pytest.mark.parametrize("limit", ["MAX_BODY_BYTES", "MAX_TASKS"])
