@@ -8,7 +8,7 @@ import msgspec
 
 from taskyard.model.errors import BadInput
 from taskyard.model.process_state import ProcessState
-from taskyard.model.text import plural, quoted
+from taskyard.model.text import joined_with_and, plural, quoted
 from taskyard.model.units import WHOLE, amount, format_size
 
 # For the numbers that a worker sends. Any user can attach one, so none may overflow a column or be NaN.
@@ -65,7 +65,7 @@ class ResourceRequest(msgspec.Struct, frozen=True, omit_defaults=True, cache_has
         if self.gpu_count:
             parts.append(self.describe_gpus())
         parts += [f"{amount(count)} {name}" for name, count in self.resources]
-        return ", ".join(parts[:-1]) + " and " + parts[-1] if len(parts) > 1 else parts[0]
+        return joined_with_and(parts)
 
 
 class TaskConfig(msgspec.Struct, frozen=True, omit_defaults=True, rename={"request": "shape"}):

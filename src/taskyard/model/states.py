@@ -32,6 +32,11 @@ def job_state(counts: Mapping[State, int]) -> State:
     return next((state for state in STATES if counts.get(state)), State.SUCCEEDED)
 
 
+def in_order(counts: Mapping[State, int]) -> dict[State, int]:
+    """Return counts of tasks in the order in which states are shown."""
+    return {state: counts[state] for state in STATES if state in counts}
+
+
 class Cause(StrEnum):
     """Why an attempt ended, apart from its exit status."""
 

@@ -55,6 +55,11 @@ def abridged(items: Sequence[object], most: int = 10) -> str:
     return ", ".join(map(str, items[:most])) + more
 
 
+def joined_with_and(parts: Sequence[str]) -> str:
+    """Join words with commas, and the last two with `and`."""
+    return ", ".join([*parts[:-2], " and ".join(parts[-2:])])
+
+
 def natural_key(name: str) -> list[str | int]:
     """Return a sort key under which the numbers in names compare by value, so that `box-2` comes before `box-10`."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name.casefold()))]

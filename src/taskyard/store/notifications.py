@@ -10,7 +10,7 @@ from taskyard.model.notifications import targets
 from taskyard.model.notifications.messages import DeliveryView, Message, Subscription
 from taskyard.model.records import Changes, JobChange
 from taskyard.model.reporting.describing import describe_counts
-from taskyard.model.states import STATES, State, job_state
+from taskyard.model.states import State, in_order, job_state
 from taskyard.model.text import printable
 from taskyard.model.units import format_duration
 from taskyard.store.database import Connection, Store, to_json
@@ -92,7 +92,7 @@ def _message(db: Connection, job: JobChange, event: str, state: State) -> Messag
     name, user, queue, submitted_at, started_at, ended_at = db.execute(
         "SELECT name, user, queue, submitted_at, started_at, ended_at FROM jobs WHERE id = ?", (job.id,)
     ).fetchone()
-    counts, exit_code = {each: job.counts[each] for each in STATES if each in job.counts}, None
+    counts, exit_code = in_order(job.counts), None
     text = f"Job {job.id} ({printable(name)}) "
     if state is State.RUNNING:
         text, ended_at = f"{text}has started", None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from taskyard.model import api
 from taskyard.model.forecasts import Basis
 from taskyard.model.reporting.waiting_words import from_now, ordinal, roughly
-from taskyard.model.text import plural
+from taskyard.model.text import joined_with_and, plural
 
 AFTER_OTHER_TASKS = "after the tasks before it in its job"
 AT_BEGIN = "at the earliest"
@@ -67,16 +67,11 @@ def _behind(forecast: api.Forecast) -> str:
     parts = [f"{_jobs(each)} of {each.user}" for each in named]
     if others := (forecast.position or 1) - 1 - sum(each.count for each in named):
         parts.append(f"{others:,} more")
-    return f", behind {_listed(parts)}" if parts else ""
-
-
-def _listed(parts: list[str]) -> str:
-    """Join words with commas, and the last two with `and`."""
-    return ", ".join([*parts[:-2], " and ".join(parts[-2:])])
+    return f", behind {joined_with_and(parts)}" if parts else ""
 
 
 def _jobs(ahead: api.Ahead) -> str:
     """Name one user's jobs by their ids if they are few, and otherwise count them."""
     if ahead.count > len(ahead.jobs):
         return plural(ahead.count, "job")
-    return f"job{'s' * (ahead.count > 1)} {_listed([str(job) for job in sorted(ahead.jobs)])}"
+    return f"job{'s' * (ahead.count > 1)} {joined_with_and([str(job) for job in sorted(ahead.jobs)])}"

@@ -12,7 +12,7 @@ from taskyard.model import api
 from taskyard.pickling import recycling
 from taskyard.server.commit.loop import CommitLoop
 
-_HOP_BYTES = 1024 * 1024  # read for each trip to a thread, which costs more than a small value's bytes
+HOP_BYTES = 1024 * 1024  # read or written in each trip to a thread, which costs more than a small value's bytes
 _MEDIA_TYPE = "application/octet-stream"
 
 
@@ -33,7 +33,7 @@ class _OpenFile:
 
     def read(self, start: int, stop: int) -> bytes:
         """Return the next piece of a range."""
-        return os.pread(self._descriptor, min(stop - start, _HOP_BYTES), start)
+        return os.pread(self._descriptor, min(stop - start, HOP_BYTES), start)
 
 
 async def file_range(loop: CommitLoop, path: Path, start: int, stop: int) -> Response:
@@ -41,11 +41,11 @@ async def file_range(loop: CommitLoop, path: Path, start: int, stop: int) -> Res
     file = _OpenFile(path)
     stop = min(stop, file.size)
     start = min(start, stop)
-    if stop - start <= _HOP_BYTES:
+    if stop - start <= HOP_BYTES:
         return Response(await loop.in_thread(partial(file.read, start, stop)), media_type=_MEDIA_TYPE)
 
     async def pieces() -> AsyncIterator[bytes]:
-        for offset in range(start, stop, _HOP_BYTES):
+        for offset in range(start, stop, HOP_BYTES):
             yield await loop.in_thread(partial(file.read, offset, stop))
 
     return StreamingResponse(pieces(), headers={"Content-Length": str(stop - start)}, media_type=_MEDIA_TYPE)

@@ -117,8 +117,6 @@ def _groups(
                 attempts=status.attempts,
                 stopping=status.state is State.RUNNING and (status.cancel_requested or status.pending.requeues),
                 attempt=attempts[-1] if attempts else None,
-                asks=None
-                if status.task_config_index == config.shown_config_index
-                else queries.task_config_view(config.task_configs[status.task_config_index]),
+                asks=queries.differing_request(config, status),
             )
             yield begin, group

@@ -32,6 +32,11 @@ def _in_letters(number: int) -> str:
     return "".join(chr(ord("a") + int(digit)) for digit in str(number))
 
 
+def _name_pattern(filters: Filters) -> re.Pattern[str]:
+    """Return a pattern that matches the names which pass the filter `name`, or any name if there is no such filter."""
+    return re.compile("|".join(map(fnmatch.translate, filters.name)))
+
+
 def jobs(db: Connection, selector: Selector | None, filters: Filters) -> list[int]:
     """Return the ids of the unpruned jobs that pass the filters, from those that `selector` names, or from all."""
     where, values = conditions(filters)
@@ -43,7 +48,7 @@ def jobs(db: Connection, selector: Selector | None, filters: Filters) -> list[in
             where += f" AND id >= {first} AND id < {stop}"
         case int(job):
             where += f" AND id = {job}"
-    has_name = re.compile("|".join(map(fnmatch.translate, filters.name))).match
+    has_name = _name_pattern(filters).match
     order = " ORDER BY id DESC" if is_last else ""
     with closing(db.scan(f"SELECT id, name FROM jobs WHERE {where}{order}", values)) as rows:
         return sorted(islice((job for job, name in rows if has_name(name)), 1 if is_last else None))
@@ -51,10 +56,10 @@ def jobs(db: Connection, selector: Selector | None, filters: Filters) -> list[in
 
 def current(db: Connection, filters: Filters) -> list[int]:
     """Return the jobs that a dependency on a name means: the unfinished matches, and the latest of each name."""
-    matching, latest, unfinished = set(jobs(db, None, filters)), {}, set()
+    has_name, latest, unfinished = _name_pattern(filters).match, {}, set()
     where, values = conditions(filters)
     for job, name, ended_at in db.execute(f"SELECT id, name, ended_at FROM jobs WHERE {where} ORDER BY id", values):
-        if job in matching:
+        if has_name(name):
             latest[name] = job
             if ended_at is None:
                 unfinished.add(job)

@@ -19,7 +19,7 @@ from taskyard.model.records import JobConfig
 from taskyard.model.reporting import advice
 from taskyard.model.reporting.use import Use
 from taskyard.model.resources import TaskConfig
-from taskyard.model.states import STATES, UNFINISHED, UNSUCCESSFUL, Cause, State, attempt_state
+from taskyard.model.states import UNFINISHED, UNSUCCESSFUL, Cause, State, attempt_state, in_order
 from taskyard.model.task_status import TaskStatus
 from taskyard.model.text import from_bytes
 from taskyard.model.units import amount
@@ -43,17 +43,12 @@ def _summary(row: tuple[Any, ...]) -> api.JobSummary:
         user=user,
         queue=queue,
         state=State(state),
-        counts=_in_order(msgspec.json.decode(counts)),
+        counts=in_order(msgspec.json.decode(counts)),
         submitted_at=submitted_at,
         started_at=started_at,
         ended_at=ended_at,
         pruned=bool(pruned),
     )
-
-
-def _in_order(counts: dict[State, int]) -> dict[State, int]:
-    """Return the counts in the order in which states are shown."""
-    return {state: counts[state] for state in STATES if state in counts}
 
 
 def summary(db: Connection, job: int) -> api.JobSummary:
@@ -113,7 +108,7 @@ def progress(db: Connection, selection: Selection) -> api.Progress:
     for job, spans in selection.items():
         counts.update(_counts(db, job, spans))
     finished = UNFINISHED.isdisjoint(counts) and not any(_takes_more(db, *each) for each in selection.items())
-    return api.Progress(jobs=list(selection), counts=_in_order(counts), finished=finished)
+    return api.Progress(jobs=list(selection), counts=in_order(counts), finished=finished)
 
 
 def first_unfinished(db: Connection, selection: Selection) -> int | None:
@@ -249,6 +244,13 @@ def task_config_view(task_config: TaskConfig) -> api.TermsView:
     )
 
 
+def differing_request(config: JobConfig, status: TaskStatus) -> api.TermsView | None:
+    """Return what a task with this status asks for, or None if that is what is shown for its whole job."""
+    if status.task_config_index == config.shown_config_index:
+        return None
+    return task_config_view(config.task_configs[status.task_config_index])
+
+
 def attempts_of_task(db: Connection, config: JobConfig, position: int) -> list[api.AttemptView]:
     """Read a task's attempts, oldest first. A call's attempt may be stored in one row with its batch."""
     rows = db.execute(
@@ -273,9 +275,7 @@ def _task_view(db: Connection, config: JobConfig, position: int, status: TaskSta
         state=status.state,
         exit_code=attempts[-1].exit_code if attempts and status.state not in (*UNFINISHED, State.SKIPPED) else None,
         attempts=attempts,
-        asks=None
-        if status.task_config_index == config.shown_config_index
-        else task_config_view(config.task_configs[status.task_config_index]),
+        asks=differing_request(config, status),
     )
 
 

@@ -93,6 +93,13 @@ def resolve_one(db: Connection, text: str, user: str) -> tuple[int, Span | None]
     return job, spans[0] if spans else None
 
 
+def resolve_unpruned(db: Connection, text: str, user: str) -> int:
+    """Return the id of the one job that a selector names, or raise NotFound if that job was pruned."""
+    job, _ = resolve_one(db, text, user)
+    check_not_pruned(db, job)
+    return job
+
+
 def _jobs(db: Connection, selector: Selector, user: str) -> list[int]:
     """Return the ids of the jobs that one selector names. Except for `all`, raise NotFound if there is none."""
     match selector.jobs:

@@ -18,7 +18,7 @@ from taskyard.model.access import Role
 from taskyard.model.blob_names import is_segment, must_sync
 from taskyard.model.calls import RunnersOf, check_blob_name
 from taskyard.model.errors import BadInput, Forbidden, NotFound, TooLarge
-from taskyard.server.api.file_ranges import BlobQuery, file_range
+from taskyard.server.api.file_ranges import HOP_BYTES, BlobQuery, file_range
 from taskyard.server.api.routing import Call, Operations, Upload
 from taskyard.server.auth.blob_access import is_result
 from taskyard.server.auth.rules import Rule
@@ -30,7 +30,6 @@ from taskyard.store.database import Connection, make_folder, sync_path
 from taskyard.store.views import selection
 
 operations = Operations()
-_HOP_BYTES = 1024 * 1024  # read or written for each trip to a thread, which costs more than a small value's bytes
 
 
 @operations.add("PUT", "/blobs/{blob}", Rule.ANY_TOKEN)
@@ -54,7 +53,7 @@ async def put_blob(call: Call, blob: str, upload: Upload) -> None:
                 size += len(piece)
                 if digest:
                     digest.update(piece)
-                if len(unwritten) > _HOP_BYTES:
+                if len(unwritten) > HOP_BYTES:
                     call.server.disk.check_value(blob, size, len(unwritten))
                     await loop.in_thread(partial(file.write, unwritten))
                     unwritten = bytearray()
@@ -164,8 +163,7 @@ async def retire_runners(call: Call, id: str, body: RunnersOf) -> None:
     """End the idle runners of the executor that submitted this job. The answer comes once they have exited."""
 
     def find(db: Connection) -> tuple[str, set[str]]:
-        job, _ = selection.resolve_one(db, id, call.user)
-        selection.check_not_pruned(db, job)
+        job = selection.resolve_unpruned(db, id, call.user)
         python = commands.spec_of_job(db, job).python
         if not (python and python.executor):
             raise BadInput(f"job {job} does not belong to an executor with runners of its own.")

@@ -78,8 +78,7 @@ async def read_pieces(call: Call, id: str, body: PieceNames) -> Pieces:
 
 def _project_of(db: Connection, call: Call, id: str) -> tuple[int, Code, Project]:
     """Return the job that a selector names, with its code and project. Raise NotFound if it has none."""
-    job, _ = selection.resolve_one(db, id, call.user)
-    selection.check_not_pruned(db, job)
+    job = selection.resolve_unpruned(db, id, call.user)
     found = commands.spec_of_job(db, job).code
     if not (found and found.project):
         raise NotFound(f"job {job} was not submitted from a git work tree, so it has no record of code or files.")

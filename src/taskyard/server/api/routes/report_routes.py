@@ -47,19 +47,12 @@ async def waiting_line(call: Call, query: WaitingQuery) -> WaitingPage:
     return WaitingPage(jobs, total)
 
 
-def _unpruned_job(call: Call, db: Connection, id: str) -> int:
-    """Return the id of the one job that a selector names, and refuse one that was pruned."""
-    job, _ = selection.resolve_one(db, id, call.user)
-    selection.check_not_pruned(db, job)
-    return job
-
-
 @operations.add("GET", "/jobs/{id}/tasks", Rule.USER)
 async def task_page(call: Call, id: str, query: reports.TasksQuery) -> reports.TaskPage:
     """A page of a job's tasks. It does not count the rest, and so is quick for a job of any size."""
 
     def read(db: Connection) -> tuple[int, reports.TaskPage]:
-        job = _unpruned_job(call, db, id)
+        job = selection.resolve_unpruned(db, id, call.user)
         page = browsing.task_page(db, job, query)
         visibility.hide_in_tasks(call.caller, queries.summary(db, job).user, page.tasks)
         return job, page
@@ -72,7 +65,7 @@ async def task_page(call: Call, id: str, query: reports.TasksQuery) -> reports.T
 @operations.add("GET", "/jobs/{id}/map", Rule.USER)
 async def task_map(call: Call, id: str, query: reports.Positions) -> list[reports.Cell]:
     """A job's tasks in up to 400 cells of neighbours, counted by state."""
-    return await call.loop.query(lambda db: browsing.task_map(db, _unpruned_job(call, db, id), query))
+    return await call.loop.query(lambda db: browsing.task_map(db, selection.resolve_unpruned(db, id, call.user), query))
 
 
 @operations.add("GET", "/machines", Rule.USER)
