@@ -20,8 +20,8 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
 
     user: str
     role: Role
-    # Identifies the token, by the digest of its first secret. It is empty on the Unix socket. A task has that of its
-    # job's submitter.
+    # Identifies the token, by the digest of its first secret. It is empty on the Unix socket. For a task, it identifies
+    # the token with which the task's job was submitted.
     token: str = ""
     job: int | None = None  # the id of the job, if the caller is one of its tasks
     may_share: bool = False  # an admin has allowed the caller's workers to run other users' tasks

@@ -70,8 +70,8 @@ class JobConfig(
 
     id: int
     user: str  # its owner
-    by_admin: bool = False  # so its tasks may run as root
-    token: str = ""  # the digest of the one that submitted it, with which its tasks' credential is revoked
+    by_admin: bool = False  # an admin submitted it, so its tasks may run as root
+    token: str = ""  # the digest of its submitter's token; revoking that also revokes its tasks' credential
     revivals: int = 0  # how often it was made to run again after it had finished; each has a credential of its own
     queue: str = "default"
     earlier_queues: EarlierQueues = ()
@@ -158,7 +158,7 @@ class WorkerOwnership(msgspec.Struct, frozen=True, kw_only=True):
     token: str = ""  # identifies its token, as `Caller.token` does
     key: str = ""  # the digest of its own key, by which it is recognised after its token is rotated or revoked
     pool: str = ""  # the pool that started it, if any
-    serves_all: bool = False  # or else only that user's tasks
+    serves_all: bool = False  # it runs every user's tasks, and not only those of `user`
     switches: bool = False  # it is root, and runs each task as its owner's account
     trusted: bool = False  # an admin answers for it, so its word counts for other users' workers too
 
@@ -175,7 +175,7 @@ class Drain(msgspec.Struct, frozen=True):
     """Who has drained a worker or a machine, and why."""
 
     by: str
-    by_admin: bool  # so only an admin may undo it
+    by_admin: bool  # an admin did it, so only an admin may undo it
     at: float
     reason: str = ""
     is_machine: bool = False  # it holds for every worker on the machine
@@ -186,7 +186,7 @@ class Booking(msgspec.Struct, frozen=True, kw_only=True):
 
     id: int
     machine: str  # its host name
-    starts_at: float  # in Unix seconds, as is the next
+    starts_at: float  # in Unix seconds, as is `ends_at`
     ends_at: float
     user: str | None = None  # whose tasks may run there; None keeps everyone's out
     gpus: tuple[tuple[str, str], ...] = ()  # the id and the UUID of each; empty for the whole machine

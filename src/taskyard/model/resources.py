@@ -130,7 +130,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True, rename={"capacity": "room
     automatic: bool = False  # it is the worker that a local server starts by itself
     process: ProcessState | None = None  # its own priorities and limits, which bound those that it can give tasks
     problem: str = ""  # what went wrong while it detected its hardware
-    cpu_control: CpuControl | None = None  # None for a worker of release 0.1.0, as is the next
+    cpu_control: CpuControl | None = None  # None for a worker of release 0.1.0, as is `memory_control`
     memory_control: MemoryControl | None = None
 
 

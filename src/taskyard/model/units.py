@@ -76,6 +76,7 @@ def format_size(size: int) -> str:
 
 
 def format_hours(hours: float) -> str:
+    """Format hours with two decimals. An amount that would round to zero is shown as `<0.01`."""
     return "<0.01" if 0 < hours < 0.005 else f"{hours:,.2f}"
 
 

@@ -24,9 +24,9 @@ class AutomaticWorker:
         self._process: subprocess.Popen[bytes] | None = None  # the last that this server started
         self._next_start_at = 0.0  # on the monotonic clock
         self._failures = 0  # how often in a row it has exited with an error
-        self.is_barred = False  # while there is a pool, since this may be a login node
+        self.is_barred = False  # no worker may run here while there is a pool, since this may be a login node
         self._dismissed_pid: int | None = None  # the pid of the worker that was last told to drain
-        self._was_barred = False  # and no worker has come since
+        self._was_barred = False  # it has been barred, and no new worker has started since
 
     def is_ready(self, scheduler: Scheduler) -> bool:
         """Whether the automatic worker is attached, or none is wanted."""
@@ -48,7 +48,8 @@ class AutomaticWorker:
         pid = lock_holder(self._home.automatic_worker_lock)
         if pid and pid != self._dismissed_pid:
             self._was_barred = False
-        # A unit is systemd's to start, or its owner's to keep stopped, unless it has ended because of a pool.
+        # Under systemd, the unit is started here only if it ended because of a pool. Otherwise systemd restarts it, or
+        # its owner has stopped it on purpose.
         if pid or lock_holder(self._home.stop_lock) or (self._options.systemd and not self._was_barred):
             return
         if time.monotonic() < self._next_start_at:

@@ -22,8 +22,8 @@ class Command(msgspec.Struct):
     """A submission, encoded for the store."""
 
     spec: str  # JSON, without the environment and the items
-    recipe: bytes  # MessagePack, as is the next
-    environment: bytes  # stored once for all jobs that have the same
+    recipe: bytes  # MessagePack
+    environment: bytes  # MessagePack; stored once for all jobs that have the same
     items: Sequence[bytes]
     item_rule: bytes | None = None  # the content of `_RULE_PAGE`
 

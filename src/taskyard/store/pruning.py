@@ -26,9 +26,8 @@ _TABLES = (
     ("needs", "parent", _ROWS_IN_A_STEP),
 )
 _MARK = "UPDATE jobs SET pruned = 1, request = NULL"
-_UNSCHEDULED = (
-    "NOT EXISTS (SELECT 1 FROM schedules WHERE schedules.id = jobs.id)"  # later runs use what the first holds
-)
+# The first run of a schedule is never pruned, since it holds the code that the later runs use.
+_UNSCHEDULED = "NOT EXISTS (SELECT 1 FROM schedules WHERE schedules.id = jobs.id)"
 _CAN_BE_PRUNED = f"id = ? AND pruned = 0 AND ended_at IS NOT NULL AND open = 0 AND {_UNSCHEDULED}"
 _DUE = f"SELECT id FROM jobs INDEXED BY jobs_by_end WHERE pruned = 0 AND ended_at <= ? AND +open = 0 AND {_UNSCHEDULED}"
 

@@ -18,7 +18,7 @@ from taskyard.store import space
 
 KEEP_SECONDS = 4.0
 MOST_BYTES = 512 * 1024 * 1024
-_MEMORY_SHARE = 32  # and they take at most this fraction of the machine's memory
+_MEMORY_SHARE = 32  # the files also take at most the machine's memory divided by this
 # Linux writes a file to the disk once it has been dirty for 30 seconds, so none is used again for that long.
 _LIFETIME_SECONDS = 20.0
 
@@ -115,7 +115,7 @@ class Recycler:
         return is_near
 
     def needs_tending(self, min_free_disk: int) -> bool:
-        """Note the present value of that setting, and return whether the folder holds any files."""
+        """Note the present value of `min_free_disk`, and return whether the folder holds any files."""
         self._min_free_disk = min_free_disk
         with suppress(OSError):
             return bool(os.listdir(self._folder))

@@ -26,12 +26,15 @@ _PAGE_BYTES = 2 * 1024 * 1024
 _ROW_BYTES = 64 * 1024  # of calls, so that an assignment reads little more than it needs
 _ROW_CALLS = 512
 _ORPHAN_SECONDS = 3600
-# A blob's holder is a number: the first position of a row of calls, or -id - 1 for a result, or else this one for
-# a blob that its job keeps to the end.
+# In `blob_holders`, the column `holder` is a number that says which part of the job needs the blob:
+#   a row of calls                     the position of its first call
+#   a result                           -id - 1
+#   the job itself, until it ends      _LASTING
+#   a call that takes another's result _INPUTS plus the call's position
+#   the futures of an outcome          _FUTURES minus the outcome's first position
+# A hold for futures outlasts its job, so it is recorded under the job's id negated.
 _LASTING = -1
-_INPUTS = 2**40  # and this plus its position for a call that takes another call's result
-# A result that is kept for futures outlasts its job, so that hold is recorded under the job's id negated. The holder
-# is this minus the position of the result's outcome.
+_INPUTS = 2**40
 _FUTURES = -2
 _decode_items = msgpack.Decoder(list[bytes]).decode
 
@@ -49,12 +52,13 @@ class ValueChanges(msgspec.Struct):
 
 
 def blob_path(store: Store, name: str) -> Path:
+    """Return the path of the file that holds a blob."""
     return store.folder / "blobs" / name
 
 
 def has_blobs(store: Store, names: Iterable[str]) -> bool:
     """Return whether all of these blobs exist."""
-    return all(os.path.exists(f"{store.folder}/blobs/{name}") for name in names)  # for each call, so no pathlib
+    return all(os.path.exists(f"{store.folder}/blobs/{name}") for name in names)  # pathlib is too slow for this
 
 
 def save(db: Connection, changes: ValueChanges, core: Changes, unlinked: Iterable[str] = ()) -> list[str]:

@@ -26,7 +26,8 @@ class PoolState:
     busy: dict[str, float] = field(default_factory=dict)
     stopping: dict[str, float] = field(default_factory=dict)
     draining: set[str] = field(default_factory=set)  # the busy members that take no more tasks
-    # Members in an engine no longer used, lost, or withdrawn unstarted.
+    # The members whose end may never be confirmed: the pool has left their engine, the engine has lost them, or they
+    # were to be stopped while they still waited in the engine's queue.
     abandoned: set[str] = field(default_factory=set)
     ended_at: dict[str, float] = field(default_factory=dict)  # when the engine first said that each had ended
     unfit: dict[str, float] = field(default_factory=dict)  # when to stop each idle member that refuses all that waits
@@ -36,7 +37,7 @@ class PoolState:
     failures: int = 0  # how many tries to start a worker have failed in a row
     error: str = ""  # the last error
     error_at: float = 0.0  # when that came
-    unanswered: bool = False  # that error was a listing's, so a listing that works ends it
+    unanswered: bool = False  # that error came from a listing, so the next listing that works ends the back-off
     next_try: float = 0.0  # no worker is asked for before this time, after a failure
     wake_at: float | None = None  # the time of its timer
 
@@ -133,7 +134,7 @@ class Pools:
         self.waiting = Waiting()  # the demand
         self.settings_seen: Settings | None = None  # the settings that the pools last followed
         self.changes_seen = 0  # how far `Ledger.capacity_changes` has been read
-        self.is_stale = False  # pools must be sized again, for a reason that neither that log nor the demand shows
+        self.is_stale = False  # the pools must be sized again, even if no capacity or demand has changed
         for member in members:
             self.add(member)
 

@@ -16,8 +16,10 @@ from taskyard.model.configuration.members import Engine, Member, Stage, starts_a
 from taskyard.model.configuration.pool_settings import LOCAL, Pool
 
 _BACK_OFF = BackOff(2.0, 300.0)
-_UNFIT_SECONDS = 60.0  # for which an idle worker may refuse all that waits, since a new one can be long in coming
-_KILL_SECONDS = 3.0  # after the grace period, for an agent that has lost its job to have ended its tasks
+# How long an idle worker may refuse every waiting task before it is stopped. A new worker can take long to start.
+_UNFIT_SECONDS = 60.0
+# How long after the grace period an agent whose Ray job has ended may still be ending its tasks.
+_KILL_SECONDS = 3.0
 
 
 def step(cluster: ClusterState, *, due: bool) -> None:
@@ -115,7 +117,7 @@ def _stop(cluster: ClusterState, member: Member) -> None:
 def _drain(cluster: ClusterState, member: Member) -> None:
     """Keep new tasks from a member's worker."""
     membership.set_draining(cluster, member.name, True)
-    cluster.ask_for_next_pass()  # for its idle replicas, and any reservation that it had
+    cluster.ask_for_next_pass()  # to stop its idle replicas, and to move any reservation that it had
 
 
 def _retire(cluster: ClusterState, member: Member) -> None:

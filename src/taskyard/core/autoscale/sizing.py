@@ -70,7 +70,8 @@ class PoolPlan:
     def _fill(self, cluster: ClusterState, batch: "_Alike", request: ResourceRequest, count: int, most: int) -> int:
         """Place up to `count` tasks on a batch, at most `most` on each worker, and return how many were placed."""
         taken, untouched = 0, batch.count
-        while taken < count and untouched:  # twice at most: those that are filled, and one with the remainder
+        # This runs twice at most: for the workers that are filled, and for the one that takes the remainder.
+        while taken < count and untouched:
             worker = _copy(batch.worker)
             if not (each := _charge(cluster, worker, request, min(most, count - taken))):
                 break
@@ -136,7 +137,7 @@ def _charge(cluster: ClusterState, worker: Worker, request: ResourceRequest, mos
 
 
 class _Allowance:
-    """What caps, --max-running and max_replicas leave, less what has been counted already."""
+    """Counts planned tasks against the queues' caps, --max-running and max_replicas, so that none is exceeded."""
 
     def __init__(self, cluster: ClusterState) -> None:
         self._cluster = cluster

@@ -79,7 +79,11 @@ class Explainer:
     """
 
     def __init__(self, cluster: ClusterState, *, codes_only: bool = False) -> None:
-        """With `codes_only`, one worker stands for all that are like it. The reasons' counts are then too low."""
+        """Make an explainer for the cluster as it is now.
+
+        With `codes_only`, one worker stands for all that are like it. That is quicker, but the reasons then count too
+        few workers.
+        """
         self.cluster, self._codes_only = cluster, codes_only
         heads = cluster.order.heads(lambda _: headroom.nothing)  # as in a cycle, one head stands for a crowded family
         self.reserved = reservation.current(cluster) or reservation.first_of(cluster, heads)
@@ -204,7 +208,11 @@ class Explainer:
 
     @cached_property
     def _alike(self) -> AlikeWorkers:
-        """The workers in groups. Where the vetoes are asked of one for all, its group must be alike to them too."""
+        """The workers, grouped so that the filters give the same answer for all in a group.
+
+        With `codes_only`, the vetoes too are checked on one worker of each group, so a worker that a veto may single
+        out is kept apart.
+        """
 
         def stands_out(worker: Worker) -> bool:
             return self._codes_only and self._decision.may_single_out(worker)

@@ -51,8 +51,8 @@ class WrittenFile(_Body, kw_only=True, omit_defaults=True):
     size: Natural = 0
     is_executable: bool = False
     modified_at: Finite = 0.0  # by its worker's clock
-    content: Annotated[bytes, msgspec.Meta(max_length=INLINE_BYTES)] = b""  # of a small file
-    pieces: list[BlobName] = []  # of any other, in order
+    content: Annotated[bytes, msgspec.Meta(max_length=INLINE_BYTES)] = b""  # empty unless the file is small
+    pieces: list[BlobName] = []  # that hold the content of a larger file, in order
 
 
 class WrittenFiles(_Body):

@@ -42,7 +42,7 @@ class ServiceRules(msgspec.Struct, kw_only=True, omit_defaults=True):
     name: str  # with its owner, it identifies the service across replacements
     min_replicas: int = 1
     max_replicas: int = 1
-    per_replica: float = 2  # this and the next five are as in `ServiceSpec`
+    per_replica: float = 2  # `ServiceSpec` explains the fields from here to `resend`
     keep_seconds: float = 300
     health: str = ""
     balance: Balance = "least-load"

@@ -311,8 +311,8 @@ def changed(chosen: Mapping[str, Value], changes: Mapping[str, Value]) -> dict[s
         if key.startswith("queues.") and not is_whole(key):
             result.setdefault(f"{key.rpartition('.')[0]}.weight", QUEUE_SETTINGS["weight"].default)
     for name, pool in in_force(result).pools.items():
-        # Several settings at once describe a pool. One alone may be the first of several.
-        if pool.missing and sum(key.startswith(f"pools.{name}.") and key[-6:] != ".owner" for key in changes) > 1:
+        # A request with several of a pool's settings must complete that pool. After a single setting, more may follow.
+        if pool.missing and sum(key.startswith(f"pools.{name}.") and not key.endswith(".owner") for key in changes) > 1:
             raise BadInput(f"{lacking(name, pool)}. Add that.")
     return result
 
@@ -322,6 +322,7 @@ def _queue_names(chosen: Mapping[str, Value]) -> list[str]:
 
 
 def pool_names(chosen: Mapping[str, Value]) -> list[str]:
+    """Return the names of the pools that have any setting, sorted."""
     return sorted({key.split(".")[1] for key in chosen if key.startswith("pools.")})
 
 

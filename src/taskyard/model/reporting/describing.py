@@ -46,7 +46,7 @@ def outcome(attempt: AttemptView) -> str:
         return attempt.detail
     if attempt.cause in (Cause.CANCELLED, Cause.REQUEUED):
         return ""
-    if attempt.exit_code is None:  # and the detail is for its owner alone
+    if attempt.exit_code is None:  # the detail that would say more is shown only to the job's owner
         return "" if attempt.cause is Cause.EXITED else attempt.cause.replace("-", " ")
     return f"killed by {attempt.signal}" if attempt.signal else f"exit status {attempt.exit_code}"
 

@@ -54,7 +54,7 @@ class PastJob(Ask, kw_only=True):
     nodes: Annotated[int, msgspec.Meta(ge=1, le=MAX_SPREAD)] | None = None
     total_cpus: _Positive | None = None
     preemptible: bool = False
-    priority_by_admin: bool = False  # so the priority also counts against other users' tasks
+    priority_by_admin: bool = False  # an admin set the priority, so it also counts against other users' tasks
     max_running: _Positive | None = None
     after: tuple[int, ...] = ()  # the ids of the jobs that it waited for
     after_each: int | None = None  # the id of the job whose tasks it followed one by one

@@ -7,7 +7,7 @@ from taskyard.model.units import format_duration, format_size
 
 
 def describe_use(usage: Use, asked: Asked | None = None) -> str:
-    """Describe use in one line, beside the request if one is given, as in "0.9 of 2 CPUs, 1.2G of 4G, GPU 85%"."""
+    """Describe use in one line, beside the request if one is given, as in "0.9 of 2 CPUs, 1.2G/4G of memory"."""
     asked, parts = asked or Asked(), []
     if usage.cpus is not None:
         parts.append(f"{usage.cpus:.1f} of {plural(asked.cpus, 'CPU')}" if asked.cpus else f"{usage.cpus:.1f} CPUs")

@@ -35,7 +35,7 @@ class NewBooking(Request, kw_only=True):
     """A request to book a machine, or some of its GPUs."""
 
     machine: str  # its host name, or the name of one of its workers
-    start: str = "now"  # written as for --begin, as is the next; a time of day is in the server's zone
+    start: str = "now"  # written as for --begin, as is `until`; a time of day is in the server's zone
     until: str
     user: str | None = None  # whose tasks may run there; with none, it is booked for maintenance
     gpus: Annotated[tuple[str, ...], msgspec.Meta(max_length=256)] = ()  # their ids; with none, the whole machine

@@ -23,8 +23,8 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     every: str  # a duration or a cron expression
     timezone: str | None  # of a cron expression
     overlap: bool  # a run may begin while the one before it is unfinished
-    by_admin: bool  # its runs get these two, which `JobConfig` explains
-    token: str
+    by_admin: bool  # an admin made it, so the tasks of its runs may run as root
+    token: str  # the digest of the token that made it or last resumed it
     due_at: float  # when the next run is due
     last_job: int  # the id of its latest run
     runs: int = 1  # how many it has submitted

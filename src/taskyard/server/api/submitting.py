@@ -70,7 +70,7 @@ def _fingerprint(spec: JobSpec, config: JobConfig) -> bytes:
     essence = msgspec.structs.replace(
         spec, base_env={}, env=env, stdin=False, process=None, begin=None, code=None, **asked
     )
-    # It is the hash of the whole JSON, which is never put together.
+    # The result equals the hash of the whole JSON. The items are hashed page by page, to keep memory low.
     marker = os.urandom(16).hex()
     encoded = encode_json([paging.with_listed(essence, [marker]), config.task_configs, config.queue])
     before, _, after = encoded.partition(f'"{marker}"'.encode())

@@ -66,7 +66,8 @@ class Roster:
     async def tend(self, loop: CommitLoop, http: uvicorn.Server) -> None:
         """Keep the roster up to date while leading.
 
-        Addresses come with each answer and each welcome, so when there is a new one, everyone is made to ask again.
+        Clients and workers learn the servers' addresses from the leader's answers. So when there is a new address,
+        they are made to connect or ask again.
         """
         if self.is_due:
             await loop.between_turns(partial(self._enrol_as_leader, loop.store))

@@ -40,6 +40,7 @@ async def serve(client: Stream, backend: Backend) -> None:
 
 
 async def _serve(client: Stream, backend: Backend) -> None:
+    """Find out from the first bytes whether the client speaks HTTP, and serve it by request or as a plain stream."""
     with suppress(TimeoutError):
         await asyncio.wait_for(client.readable(), _SILENT_SECONDS)
     if client.ended.done() and not await _peek(client):
@@ -54,6 +55,7 @@ async def _serve(client: Stream, backend: Backend) -> None:
 
 
 async def _peek(stream: Stream) -> bytes:
+    """Return the next piece of a stream without consuming it."""
     stream.unread(data := await stream.read())
     return data
 
@@ -175,7 +177,7 @@ class PortBackend:
     def __init__(self, tunnels: Tunnels, key: Key, port: Port, first: Stream) -> None:
         self._tunnels, self._key, self._port = tunnels, key, port
         self.stream = first
-        self._is_unused = True  # so what has arrived on the stream is a greeting, and no sign of a fault
+        self._is_unused = True  # until its first use, data on the stream is a greeting, and no sign of a fault
         self._is_open = True
 
     async def lease(self, *, for_request: bool, is_resend: bool = False) -> "PortBackend":

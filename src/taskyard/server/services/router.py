@@ -37,6 +37,7 @@ class _Meter:
     waiting: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by the first request that waits for a replica
 
     def add(self, change: int) -> None:
+        """Change the number of requests in flight, after accounting for the time since the last change."""
         now = time.monotonic()
         self.request_seconds += self.in_flight * (now - self.changed_at)
         self.in_flight, self.changed_at = self.in_flight + change, now
@@ -71,6 +72,7 @@ class _Replica:
         return None
 
     def close_idle(self, used_before: float) -> None:
+        """Close the free connections that were last used before this time, by the monotonic clock."""
         for user, idle in list(self.idle.items()):
             while idle and idle[0][1] < used_before:
                 idle.popleft()[0].close()
@@ -117,7 +119,7 @@ class Router:
     def __init__(self, loop: CommitLoop, tunnels: Tunnels) -> None:
         self._loop, self._tunnels = loop, tunnels
         self._meters: dict[ServiceName, _Meter] = {}  # of the services that have had requests lately
-        self._turns: dict[ServiceName, int] = {}  # where round robin goes on, for the services that have not
+        self._turns: dict[ServiceName, int] = {}  # the last `turn` of each service that has no meter now
         self._replicas: dict[Key, _Replica] = {}  # those that have or lately had connections
         self._should_report = asyncio.Event()
 

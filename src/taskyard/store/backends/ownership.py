@@ -31,6 +31,7 @@ def open_sqlite(home: Path) -> SqliteStore:
 
 
 def has_sqlite(home: Path) -> bool:
+    """Return whether the home's store folder holds a SQLite database."""
     return (home / DATABASE_NAME).exists()
 
 

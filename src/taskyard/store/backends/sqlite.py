@@ -25,7 +25,7 @@ DATABASE_NAME = "taskyard.db"
 _APPLICATION_ID = 0x54597264
 _BRAND = f"PRAGMA application_id = {_APPLICATION_ID};"
 _SMALL_CACHE = "PRAGMA cache_size = -512;"
-_CHECK_EVERY_SECONDS = 0.01  # the files, in a stream of routine commits
+_CHECK_EVERY_SECONDS = 0.01  # how often the files are checked during a stream of routine commits
 _SPARE_BYTES = 8 * 1024 * 1024
 _SPARE_STEP_BYTES = 128 * 1024
 
@@ -142,7 +142,10 @@ class SqliteStore(Store):
 
     @contextmanager
     def _transaction(self, is_routine: bool, *, must_sync: bool) -> Iterator[Connection]:
-        """Do as `writing`. A commit that is numbered is always synced, or its loss would look like damage."""
+        """Run the block in a write transaction, and check the files and number the commit if that is due.
+
+        A commit that is numbered is always synced, or its loss would look like damage.
+        """
         db, watch, now = self._writer, self._watch, time.monotonic()
         if is_watched := not is_routine or now >= self._next_check_at or watch.damage is not None:
             watch.check()

@@ -18,7 +18,7 @@ from taskyard.store.views import browsing, queries
 
 _NAMES_AT_ONCE = 10_000
 IDS_AT_ONCE = 500
-_Source = Callable[[int, int], list[int]]  # the highest ids below one, at most so many, that may match
+_Source = Callable[[int, int], list[int]]  # given `before` and `most`, returns the highest ids that may match
 
 
 class Names:
