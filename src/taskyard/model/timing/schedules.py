@@ -23,8 +23,8 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     every: str  # a duration or a cron expression
     timezone: str | None  # of a cron expression
     overlap: bool  # a run may begin while the one before it is unfinished
-    by_admin: bool  # its runs get these two, which `JobConfig` explains
-    token: str
+    by_admin: bool  # an admin made it, so the tasks of its runs may run as root
+    token: str  # the digest of the token that made it or last resumed it
     due_at: float  # when the next run is due
     last_job: int  # the id of its latest run
     runs: int = 1  # how many it has submitted
@@ -49,7 +49,7 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
         """Return the job for the latest time that has come. Its key says which run it is, so it is made only once."""
         due_at, _ = self.recurrence.around(self.due_at, now)
         key = f"schedule {self.id} run {self.runs + 1}"
-        return replace(with_due_time(spec, due_at), every=None, overlap=False, begin=None, key=key)
+        return replace(with_due_time(spec, due_at), every=None, overlap=False, begin=None, timezone=None, key=key)
 
 
 class ScheduleView(msgspec.Struct, kw_only=True):
