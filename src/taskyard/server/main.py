@@ -87,6 +87,7 @@ if TYPE_CHECKING:
     from taskyard.server.failover.standby import Standby
 
 log = logging.getLogger("taskyard")
+_MANY_LINKS = 1000
 _Chore = Callable[[], Awaitable[None] | None]
 _ROUTE_MODULES = (
     job_routes,
@@ -148,6 +149,7 @@ def serve(home: Home, options: ServerOptions, on_listening: Callable[[], None] =
         Path(home.stopped_marker).unlink(missing_ok=True)
         process = Process(home, lock, options, listener, AutomaticWorker(home, options), on_listening)
         uvloop.run(_lead_or_stand_by(process, standby, store))
+    gc.freeze()  # Python would otherwise take seconds to free what a large cluster leaves, and hold the lock meanwhile
 
 
 def application(server: Server, *, with_pages: bool = True) -> Starlette:
@@ -255,7 +257,8 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         """Adjust the automatic worker to the pools, and garbage collection to the number of workers."""
         worker.is_barred = bool(loop.scheduler.settings.pools)
         # Each link keeps objects of its own in flight, which frequent collections would walk again and again.
-        gc.set_threshold(700 + 200 * len(loop.links))
+        # Those of a large cluster grow old sooner, so that no collection of young objects takes long.
+        gc.set_threshold(700 + 20 * len(loop.links), 1 if len(loop.links) > _MANY_LINKS else 10)
 
     each_second: list[_Chore] = [
         follow_cluster,

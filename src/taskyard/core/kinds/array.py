@@ -3,7 +3,7 @@
 from functools import partial
 
 from taskyard.core.kinds import replica_eviction
-from taskyard.core.scheduling import assigning, preemption, reservation
+from taskyard.core.scheduling import assigning, bulk, preemption, reservation
 from taskyard.core.scheduling.decision import Decision, place_on
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
@@ -33,12 +33,14 @@ class ArrayKind(Kind):
         return None
 
     def place(self, decision: Decision, group: TaskGroup) -> list[Place]:
-        """Start one task on the best worker that takes it or, if there is none, preempt for it."""
+        """Start one task, or several in `bulk`, on the best worker that takes it. If none does, preempt for it."""
         cluster, request = self.cluster, group.request
         candidates = cluster.candidates(request)
         if worker := candidates.best(partial(decision.accepts, group), cluster.random):
             places = [place_on(cluster, worker, request)]
             assigning.start(cluster, group, places)
+            if bulk.applies(cluster, group):
+                places *= 1 + bulk.fill_worker(decision, group, places[0])
             return places
         if not (candidates.evictable().entries or decision.may_preempt_beside_bookings(request)):
             return []

@@ -20,6 +20,7 @@ from taskyard.model.states import State
 _MOST_ATTEMPTS = 2048  # in one allocation
 _MOST_ATTEMPTS_IN_ALL = 100_000  # some seconds of the server's work; more would only queue up as results
 _CHECK_SECONDS = 0.25
+_CHECKS_A_SECOND = 1000  # of the backlogs whose reports wait for a busy server
 _SLACK = 2  # estimates jitter, so under `wait` a backlog is trimmed only once it is this many times the limit
 
 
@@ -224,7 +225,7 @@ def _account_for(cluster: ClusterState, allocation: Allocation) -> None:
 def _check(cluster: ClusterState, allocation: Allocation) -> None:
     """Have a backlog looked at again. The limit, or what its tasks take, may change with no word from its worker."""
     if allocation.backlog and allocation.worker.connected and allocation.worker.has_unread:  # the word may have come
-        due = cluster.now + 4 * _CHECK_SECONDS
+        due = cluster.now + max(4 * _CHECK_SECONDS, len(cluster.backlogs.allocations) / _CHECKS_A_SECOND)
         cluster.timers.set(("backlog", allocation.id), due, partial(_check, cluster, allocation))
     elif allocation.backlog:
         cluster.changed_allocations[allocation.id] = allocation

@@ -113,6 +113,13 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     killed: bool = False  # with `gone`: nobody asked it to leave, but its supervisor was killed
 
 
+class ReportOutline(msgspec.Struct, tag="Report"):
+    """As much of an encoded `Report` as tells how many attempts it concerns."""
+
+    started: list[msgspec.Raw] = []
+    ended: list[msgspec.Raw] = []
+
+
 class WantInput(msgspec.Struct, tag=True):
     """From a worker: send an attempt's input from byte `offset` on.
 
@@ -275,7 +282,8 @@ class Dismissal(msgspec.Struct):
     protocol_differs: bool = False
 
 
-FromWorker = Hello | Report | UseReport | WantInput | RunnersRetired | Ready
+BesideReports = Hello | UseReport | WantInput | RunnersRetired | Ready
+FromWorker = Report | BesideReports
 _AboutUse = Neighbours | WarnTask
 _AboutAttempts = Assign | Recall | Signal | SetTimeLimit | SetPaused | Input | Resize
 Order = Welcome | Configure | Ack | _AboutAttempts | _AboutUse | RetireRunners | OpenTunnel

@@ -32,6 +32,7 @@ from taskyard.store.backends import servers
 from taskyard.store.database import Store, fact, set_fact
 
 log = logging.getLogger("taskyard")
+_TENDED_A_SECOND = 1000  # of the open connections, so those of a large cluster are checked more rarely
 _SECRET_BYTES = 24
 _NEW_TOKEN = "An admin can make a join string with `taskyard token create`."
 
@@ -61,6 +62,7 @@ class Access:
         self._by_digest = {digest: token for token in self._by_name.values() for digest in token.digests}
         # The open connections, by token, by job and by secret.
         self._visits: defaultdict[str | int | _Secret, WeakSet[Visit]] = defaultdict(WeakSet)
+        self._tend_at = 0.0  # when they may next be gone through, by the monotonic clock
         self._changing = asyncio.Lock()  # held while tokens are added or removed
 
     def addresses(self) -> list[str]:
@@ -135,6 +137,9 @@ class Access:
 
     def tend(self) -> None:
         """Cut the connections of the tasks whose job has finished, and those whose secret has run out of grace."""
+        if time.monotonic() < self._tend_at:
+            return
+        self._tend_at = time.monotonic() + len(self._visits) / _TENDED_A_SECOND
         for job in [key for key in self._visits if isinstance(key, int) and not self._loop.is_unfinished(key)]:
             self._hang_up(job)
         self._cut_off_replaced_secrets()

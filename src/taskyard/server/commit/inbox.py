@@ -10,6 +10,8 @@ from taskyard.model.messages import wire
 
 _MOST_ACTIONS = 2000  # of clients, in one turn
 _MOST_WEIGHT = 1500  # of workers' actions in one turn, which then takes a few tenths of a second at most
+# After a restart, the reports of the first workers to return must not keep the others out until they count as lost.
+_MOST_WEIGHT_WHILE_JOINING = 150
 
 
 class Peer(Protocol):
@@ -54,7 +56,8 @@ class Inbox:
 
     def take(self) -> list[Action]:
         """Remove and return the actions of one turn."""
-        actions, left = [], _MOST_WEIGHT
+        is_joining = any(action.hang_up for action in self._others[:_MOST_ACTIONS])
+        actions, left = [], _MOST_WEIGHT_WHILE_JOINING if is_joining else _MOST_WEIGHT
         while self._from_workers and left > 0:
             action, weigh = self._from_workers.popleft()
             actions.append(action)

@@ -18,6 +18,7 @@ class PayloadFiller:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._recipes: dict[int, bytes] = {}  # of the jobs that were last assigned
+        self._itemless: set[int] = set()  # those of them whose tasks have no items
 
     def fill(self, scheduler: Scheduler, assignments: list[Assign], appended: list[Append]) -> dict[int, Exception]:
         """Fill in the assignments of a committed turn, and return the error of each that failed, by its id.
@@ -25,6 +26,7 @@ class PayloadFiller:
         `appended` holds the calls that came in that turn.
         """
         self._recipes = {each.job: self._recipes[each.job] for each in assignments if each.job in self._recipes}
+        self._itemless &= self._recipes.keys()
         try:
             self._fill_all(scheduler, assignments, appended)
         except Exception:  # the turn is committed, so the others must still go out
@@ -80,6 +82,9 @@ class PayloadFiller:
             assign.items, assign.blobs = values.calls_at(db, assign.job, assign.spans)
             return
         assign.indexes = scheduler.jobs.indexes(assign.job, assign.spans)
-        assign.items = commands.items_at(db, assign.job, positions(assign.spans))
+        if assign.job not in self._itemless:
+            assign.items = commands.items_at(db, assign.job, positions(assign.spans))
+            if assign.spans and not assign.items:
+                self._itemless.add(assign.job)
         if assign.kind == "replica":
             assign.blobs = values.lasting(db, assign.job)

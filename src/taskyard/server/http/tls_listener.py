@@ -24,7 +24,7 @@ from taskyard.transport.channel import Channel
 
 _BACKLOG = 4096
 _HEAD_BYTES = 128 * 1024  # enough for the longest selector
-_ACCEPTED_AT_ONCE = 64
+_ACCEPTED_AT_ONCE = 256
 _ENDED_STATES = (b"\7", b"\10")  # CLOSE and CLOSE_WAIT, as the first byte of TCP_INFO
 _MOST_STRANGERS = 4096
 GREETING_SECONDS = 30.0  # for a stranger to shake hands and make a request, and again after each answer

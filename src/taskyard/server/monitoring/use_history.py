@@ -16,7 +16,7 @@ from taskyard.store.accounting import use_histories
 
 RECORD_SECONDS = 2.0
 _SAVE_EVERY_STEPS = 15  # a crash loses at most this much of a history
-_TASKS_A_SECOND = 5000  # the most that are added up, so a large cluster is measured more rarely
+_TASKS_A_SECOND = 2000  # the most that are added up, so a large cluster is measured more rarely
 _TASKS_AT_ONCE = 2000  # that are gathered before the event loop goes on
 _KEEP_SECONDS = 30.0  # after its last measurement, in case another task of the job starts
 

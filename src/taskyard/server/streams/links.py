@@ -34,7 +34,18 @@ _ANSWER_SECONDS = 2.0
 # Every release can read these, so they may go to a worker of another protocol.
 _STABLE_ORDERS = wire.Welcome, wire.Configure, wire.Assign, wire.Recall, wire.Signal, wire.Input, wire.Resize, wire.Ack
 _RelayFor = Callable[[bool], StdinRelay | KeystrokeRelay]
-_decode = msgspec.msgpack.Decoder(wire.FromWorker).decode
+_decode = msgspec.msgpack.Decoder(wire.ReportOutline | wire.BesideReports).decode
+_decode_report = msgspec.msgpack.Decoder(wire.Report).decode
+
+
+class _Reports(msgspec.Struct):
+    """The reports of one worker that wait for a turn.
+
+    They stay encoded, since a busy server may hold a million ends, which the garbage collector would keep walking.
+    """
+
+    encoded: list[bytes] = []
+    weight: int = 0  # the work of taking them in: one for each, and one for each attempt that they concern
 
 
 class Link:
@@ -60,7 +71,7 @@ class Link:
         self._unsent_ack: wire.Ack | None = None  # held back for a moment, while the worker is idle
         self._early: list[bytes] | None = None  # what has followed its Hello, while that waits for a turn
         self._before_welcome: list[wire.Order] | None = None  # held back while its Hello is being committed
-        self._reports: list[wire.Report] = []  # that wait for a turn
+        self._reports = _Reports()
         self.urgent_orders = 0  # the count of signals, time limits and pauses, which no report acknowledges
         self._credential = (0, 0), ""  # of the job that was assigned last, by its id and revivals
 
@@ -159,11 +170,10 @@ class Link:
         try:
             message = _decode(data)
         except msgspec.DecodeError as error:
-            unreadable = wire.Dismissal(f"the server cannot read this worker's message: {error}")
-            self._refuse(self._mismatch() if self._is_outdated else unreadable)
+            self._refuse_unreadable(error)
             return
-        if isinstance(message, wire.Report):
-            self._queue(message)
+        if isinstance(message, wire.ReportOutline):
+            self._queue(data, 1 + len(message.started) + len(message.ended))
         elif isinstance(message, UseReport):
             if self._is_attached():
                 self._use.take(self._name, message)
@@ -181,6 +191,11 @@ class Link:
         elif not self._name:
             self._early, self._before_welcome = [], []
             self._loop.ask(partial(self._join, message), self).add_done_callback(self._after_joining)
+
+    def _refuse_unreadable(self, error: msgspec.DecodeError) -> None:
+        """Close the connection, because of a message that cannot be decoded."""
+        unreadable = wire.Dismissal(f"the server cannot read this worker's message: {error}")
+        self._refuse(self._mismatch() if self._is_outdated else unreadable)
 
     def _mismatch(self) -> wire.Dismissal:
         """Return the refusal for a worker that speaks another protocol."""
@@ -267,24 +282,33 @@ class Link:
         """Whether this is still the worker's link: no other has taken its place, and the scheduler has not hung up."""
         return self._loop.links.get(self._name) is self and self._loop.scheduler.workers.is_connected(self._name)
 
-    def _queue(self, report: wire.Report) -> None:
+    def _queue(self, report: bytes, weight: int) -> None:
         """Queue a report for the next turn. Those that pile up share that turn, and so one Ack and one refill."""
         if not self._is_attached():
             return
         reports = self._reports
-        if not reports:
-            self._loop.post_from_worker(self, partial(self._take_reports, reports), partial(_weight, reports))
-        reports.append(report)
+        if not reports.encoded:
+            self._loop.post_from_worker(self, partial(self._take_reports, reports), lambda: reports.weight)
+        reports.encoded.append(report)
+        reports.weight += weight
         self._loop.scheduler.handle(events.ReportsQueued(self._name))
 
-    def _take_reports(self, reports: list[wire.Report]) -> None:
-        """Acknowledge the queued reports and take them in, during a turn."""
-        if reports is self._reports:
-            self._reports = []
-        if self._is_attached():
-            self._loop.scheduler.handle(events.AcknowledgeReports(self._name, reports[-1].number, bool(self._reports)))
-            for report in reports:
-                self._take_report(report)
+    def _take_reports(self, queued: _Reports) -> None:
+        """Acknowledge the queued reports and take them in, during a turn. After an unreadable one, none counts."""
+        if queued is self._reports:
+            self._reports = _Reports()
+        if not self._is_attached():
+            return
+        try:
+            reports = list(map(_decode_report, queued.encoded))
+        except msgspec.DecodeError as error:
+            self._refuse_unreadable(error)
+            self._leave()
+            return
+        has_more = bool(self._reports.encoded)
+        self._loop.scheduler.handle(events.AcknowledgeReports(self._name, reports[-1].number, has_more))
+        for report in reports:
+            self._take_report(report)
 
     def _take_report(self, report: wire.Report) -> None:
         """Add a report's output to the turn's batch, and give the rest to the scheduler."""
@@ -322,8 +346,3 @@ class Link:
             del self._loop.links[self._name]
             self._use.forget(self._name)
             log.info("worker %s detached", self._name)
-
-
-def _weight(reports: list[wire.Report]) -> int:
-    """Estimate the work of taking these reports in, by the number of attempts that they concern."""
-    return sum(1 + len(report.started) + len(report.ended) for report in reports)
