@@ -3,6 +3,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from taskyard.core.scheduling import bulk
 from taskyard.model.command.spec import JobSpec
 from taskyard.store import commands, loading, saving
 from tests.core.faults.__main__ import failure
@@ -17,6 +18,16 @@ def test_the_promises_hold_under_faults(first):
     for seed in range(first, first + 20):
         print(f"replay with: python -m tests.core.faults {seed}")
         world_of(seed).run()
+
+
+def test_the_promises_hold_when_workers_are_filled_in_bulk(monkeypatch):
+    counts, fill_worker = [], bulk.fill_worker
+    monkeypatch.setattr(bulk, "LEAST_WORKERS", 1)
+    monkeypatch.setattr(bulk, "fill_worker", lambda *arguments: counts.append(fill_worker(*arguments)) or counts[-1])
+    for seed in range(1, 31):
+        print(f"seed {seed}")
+        world_of(seed).run()
+    assert sum(counts) > 10
 
 
 RARE_CASES = {

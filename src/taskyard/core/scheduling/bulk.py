@@ -20,7 +20,7 @@ def applies(cluster: ClusterState, group: TaskGroup) -> bool:
     request, job = group.request, group.job
     return (
         len(cluster.ledger.workers) >= LEAST_WORKERS
-        and (group.ready.count - group.nominations) * request.cpus >= cluster.ledger.totals()[CPUS]
+        and (group.ready.count + job.slots) * request.cpus >= cluster.ledger.totals()[CPUS]
         and job.kind.runs_as == "command"
         and not request.gpu_count
         and job.config.max_running is None
