@@ -2,6 +2,9 @@
 
 
 def main() -> None:
+    import gc
+
+    gc.set_threshold(50_000)  # most commands end before they have made this many objects, nearly all by importing
     try:
         from taskyard.cli import main as command_line
 

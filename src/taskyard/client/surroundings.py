@@ -9,7 +9,6 @@ from taskyard.model.command import launch_placeholders
 from taskyard.model.errors import BadInput
 from taskyard.model.resources import SPARE_PORT_VARIABLE
 from taskyard.model.text import from_bytes
-from taskyard.system import process_state
 from taskyard.system.home import TASK_HOME_VARIABLE
 
 # These describe where the submitter runs, and would mislead a task that runs elsewhere.
@@ -112,6 +111,8 @@ def _current_directory() -> str:
 
 def umask() -> int:
     """Return this process's umask. It is read from /proc where that has it, since setting it races with threads."""
+    from taskyard.system import process_state
+
     if listed := process_state.status_field("Umask"):
         return int(listed, 8)
     mask = os.umask(0o077)  # a file that another thread makes meanwhile is too private, and never too open

@@ -1,5 +1,6 @@
 """Choose the GPUs that this worker offers, watch their health, and tell each task which ones are its own."""
 
+import ctypes
 import os
 import time
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from taskyard.model.errors import BadInput
 from taskyard.model.resources import FoundGpus, Gpu
 from taskyard.model.text import quoted
-from taskyard.worker.host import nvml, probes
+from taskyard.worker.host import probes
 from taskyard.worker.host.amd import AmdDriver
 from taskyard.worker.host.devices import Card, Driver, Links, Reading
 from taskyard.worker.host.probes import Probe
@@ -20,6 +21,31 @@ _BUS_ORDER = "PCI_BUS_ID"
 OTHER_VENDORS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 _MEASURE_SECONDS = 0.2  # the longest that a measurement holds up the agent
 _SEARCH_AGAIN_SECONDS = 2.0
+
+
+class _Nvidia:
+    """NVIDIA's driver. Its bindings take two megabytes, so they are imported only on a machine that has its library."""
+
+    _nvml: Driver
+
+    def count_cards(self) -> int:
+        try:
+            ctypes.CDLL("libnvidia-ml.so.1")
+        except OSError:
+            return 0
+        from taskyard.worker.host import nvml
+
+        self._nvml = nvml
+        return nvml.count_cards()
+
+    def describe(self, index: int) -> Card:
+        return self._nvml.describe(index)
+
+    def links(self, count: int) -> Links:
+        return self._nvml.links(count)
+
+    def read(self, handle: object) -> Reading:
+        return self._nvml.read(handle)
 
 
 class Gpus:
@@ -35,7 +61,7 @@ class Gpus:
         amd = AmdDriver(root)
         # Many CPUs have an AMD GPU built in, which is not what a machine with NVIDIA's is meant to offer.
         self._is_amd = amd.count_cards() > 0 and not (root / "dev/nvidiactl").exists()
-        self._driver: Driver = amd if self._is_amd else nvml
+        self._driver: Driver = amd if self._is_amd else _Nvidia()
         self._driver_name = "amdgpu" if self._is_amd else "NVML"
         inherited = _visible_to_rocm(environment) if self._is_amd else environment.get("CUDA_VISIBLE_DEVICES")
         inherited = inherited if chosen is None else None

@@ -16,11 +16,8 @@ _RANK_OF_AN_NVLINK = 10  # above any path over PCIe
 
 
 def count_cards() -> int:
-    """Start NVML and count the GPUs. A machine without the library has none."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError_LibraryNotFound:
-        return 0
+    """Start NVML and count the GPUs."""
+    pynvml.nvmlInit()
     return int(pynvml.nvmlDeviceGetCount())
 
 
