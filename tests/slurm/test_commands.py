@@ -229,6 +229,20 @@ def test_a_labelled_step_ends_quietly_when_its_output_is_closed(lab):
     assert lines == ["0: y", "srun: error: task 0: Exited with exit code 141"]
 
 
+def test_a_labelled_step_fails_when_its_output_cannot_be_written(lab):
+    lines = lab.output_of("srun -l echo lost > /dev/full; echo status $?")
+    assert lines == ["srun: error: cannot write a task's output: No space left on device", "status 1"]
+
+
+def test_an_exclusive_job_gets_its_memory_for_each_cpu(lab):
+    command = [lab.folder / "sbatch", "--parsable", "--hold", "--exclusive", "--mem-per-cpu=10M", "--wrap=true"]
+    job = subprocess.run(command, env=lab.env, capture_output=True, text=True, check=True).stdout.strip()
+    spec = lab.client.show(job).spec
+    lab.client.cancel(job)
+    assert spec.cpus > 1
+    assert spec.mem == f"{10 * round(spec.cpus)}M"
+
+
 def test_a_repeated_table_widens_for_a_new_name(lab):
     command = [lab.folder / "sinfo", "-h", "-i1", "-o", "%#R"]
     with subprocess.Popen(command, env=lab.env, stdout=subprocess.PIPE, text=True) as process:

@@ -60,8 +60,7 @@ def merge(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
         if isinstance(defaults[name], Mapping) and isinstance(given[name], Mapping):
             merged[name] = {**defaults[name], **given[name]}
     if "env" in defaults and (unset := given.get("unset_env")):
-        names = {unset} if isinstance(unset, str) else set(unset)
-        merged["env"] = {k: v for k, v in merged["env"].items() if k not in names or k in given.get("env", ())}
+        merged["env"] = {k: v for k, v in merged["env"].items() if k not in unset or k in given.get("env", ())}
     return merged
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from taskyard.client.project import DEPENDENCIES as DEPENDENCIES
-from taskyard.client.specs import Text, job_spec
+from taskyard.client.specs import Text, job_spec, unset_names
 from taskyard.model.api import Submission
 from taskyard.model.command.columns import key_of, names_in
 from taskyard.model.command.spec import ITEM_SOURCES, JobSpec
@@ -32,6 +32,7 @@ def revised(
 ) -> tuple[JobSpec, list[str]]:
     """Return the old job's specification with these changes, and notices of what the new job does not take over."""
     given = {name: value for name, value in options.items() if value is not None and name != "defaults"}
+    given["unset_env"] = unset_names(given)
     new = job_spec(command, {"cwd": old.spec.cwd} | given)
     cleared = {name for causes, names in _REPLACED if given.keys() & causes for name in names}
     if new.command:  # for a script, these are its new arguments
@@ -78,11 +79,9 @@ def _check_placeholders(old: Submission, spec: JobSpec) -> None:
 
 def _change_variables(spec: JobSpec, new: JobSpec, given: Mapping[str, Any]) -> None:
     """Keep the old job's variables, and apply `--env`, `--task-env`, `--unset-env` and `--clean-env` to them."""
-    unset = given.get("unset_env", ())
-    names = {unset} if isinstance(unset, str) else set(unset)
 
     def kept(variables: dict[str, str]) -> dict[str, str]:
-        return {name: value for name, value in variables.items() if name not in names}
+        return {name: value for name, value in variables.items() if name not in given["unset_env"]}
 
     spec.base_env = {} if given.get("clean_env") else kept(spec.base_env)
     spec.env, spec.task_env = kept(spec.env) | new.env, kept(spec.task_env) | new.task_env

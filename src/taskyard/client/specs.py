@@ -18,7 +18,6 @@ from taskyard.model.command.spec import JobSpec, about, task_config_of
 from taskyard.model.errors import BadInput
 from taskyard.model.limits import MAX_GRID_VALUES
 from taskyard.model.text import printable, quoted
-from taskyard.system import process_state
 from taskyard.system.home import TASK_HOME_VARIABLE
 
 if TYPE_CHECKING:
@@ -136,6 +135,12 @@ _DEFAULT_TYPES: dict[str, Any] = {
 }
 
 
+def unset_names(options: Mapping[str, Any]) -> list[str]:
+    """Return the names in the option `unset_env`. That may be an iterator, so a caller must keep this list instead."""
+    unset = options.get("unset_env", ())
+    return [unset] if isinstance(unset, str) else list(unset)
+
+
 def with_defaults(options: Mapping[str, Any], kind: type = Options) -> dict[str, Any]:
     """Return these options with the project's defaults for those of `kind` that are missing or None."""
     given = dict(options)
@@ -148,6 +153,7 @@ def with_defaults(options: Mapping[str, Any], kind: type = Options) -> dict[str,
         for name, value in defaults.items():
             _check_default(name, value)
     applicable = kind.__annotations__.keys() - (NOT_FOR_SERVICES if given.get("service") else ())
+    given["unset_env"] = unset_names(given) if given.get("unset_env") is not None else None
     return project.merge({name: value for name, value in defaults.items() if name in applicable}, given)
 
 
@@ -165,8 +171,8 @@ def _check_default(name: str, value: object) -> None:
 def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> JobSpec:
     """Build a `JobSpec` from a command and options, adding this process's directory, environment and limits."""
     fields = {name: value for name, value in options.items() if value is not None}
-    unset, clean = fields.pop("unset_env", ()), fields.pop("clean_env", False)
-    unset = [unset] if isinstance(unset, str) else list(unset)
+    unset, clean = unset_names(fields), fields.pop("clean_env", False)
+    fields.pop("unset_env", None)
     for name in unset:
         if not name or "=" in name:
             raise BadInput(f"--unset-env: {quoted(name)} cannot name a variable. Give the name alone.")
@@ -175,6 +181,8 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
     fields["cwd_given"] = "cwd" in fields
     fields["base_env"] = {} if clean else surroundings.environment(unset)
     fields["cwd"], fields["umask"] = surroundings.directory(fields.get("cwd")), surroundings.umask()
+    from taskyard.system import process_state  # only now, since commands that submit nothing do without ctypes
+
     fields["process"] = process_state.current()
     if requirements := fields.pop("requirements", None):
         from taskyard.client.requirements import read_environment

@@ -20,3 +20,8 @@ def signal_number(text: str) -> int:
     if (number := (names | numbers).get(name.removeprefix("SIG"))) is None:
         raise BadInput(f"{quoted(text)} is not a signal. Give a name such as USR1, or a number; `kill -l` lists them.")
     return number
+
+
+def exit_status(return_code: int) -> int:
+    """Convert a process's return code to an exit status as a shell does: 128 + n after signal n."""
+    return return_code if return_code >= 0 else 128 - return_code

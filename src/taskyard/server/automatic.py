@@ -36,6 +36,7 @@ class AutomaticWorker:
 
     def tend(self) -> None:
         """Start the worker if it is wanted and not running, or drain it if it is barred. This runs every second."""
+        is_running = self._process is not None and self._process.poll() is None  # which reaps one that has exited
         if self.is_barred:
             self._was_barred = True
             if (pid := lock_holder(self._home.automatic_worker_lock)) and pid != self._dismissed_pid:
@@ -43,7 +44,7 @@ class AutomaticWorker:
                 self._dismissed_pid = pid
                 self.dismiss()
             return
-        if not self._options.worker or (self._process and self._process.poll() is None):
+        if not self._options.worker or is_running:
             return
         pid = lock_holder(self._home.automatic_worker_lock)
         if pid and pid != self._dismissed_pid:

@@ -40,6 +40,8 @@ def choose(client: Client, given: Given, size: Size) -> dict[str, Any]:
         )
         if not (largest := max(suitable, default=0)):
             raise BadInput("--exclusive takes all the CPUs of a worker, and none that suits is attached. Use -c N.")
+        if size.mem_grows_with_cpus and largest > size.cpus:
+            size.mem_megabytes = size.mem_megabytes // size.cpus * largest
         size.cpus = max(size.cpus, largest)
     return {"labels": labels or None, "on": on or None, "avoid": avoid or None}
 

@@ -22,6 +22,7 @@ class Size(msgspec.Struct, kw_only=True):
     gpu_type: str  # such as a100; empty for any
     resources: dict[str, int]  # the other generic resources of --gres
     mem_megabytes: int  # 0: no limit
+    mem_grows_with_cpus: bool  # it was given as --mem-per-cpu
 
 
 def size_of(given: Given) -> Size:
@@ -68,6 +69,7 @@ def size_of(given: Given) -> Size:
         gpu_type=gpu_type,
         resources=resources,
         mem_megabytes=mem,
+        mem_grows_with_cpus="mem-per-cpu" in given,
     )
 
 

@@ -116,9 +116,14 @@ def replace_file(path: str, content: bytes) -> None:
 def replace_unsynced(path: str, content: bytes, mode: int = 0o600) -> None:
     """Replace a file that other processes may be reading or replacing too. A power cut may lose its content."""
     new = f"{path}.{os.urandom(4).hex()}"
-    with open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(content)
-    os.replace(new, path)
+    descriptor = os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(new, path)
+    except OSError:
+        os.unlink(new)
+        raise
 
 
 def take_lock(path: str, *, wait: bool = False) -> int | None:

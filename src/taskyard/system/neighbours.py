@@ -9,13 +9,13 @@ import os
 import pwd
 import re
 import socket
-import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
 from taskyard.model.text import printable
+from taskyard.system.unix_sockets import peer_uid
 
 STANDALONE_VARIABLE = "TASKYARD_STANDALONE"  # if set, a process neither announces itself nor looks for others
 Kind = Literal["server", "worker"]
@@ -83,8 +83,7 @@ def _owner_of(name: bytes) -> int | None:
     """Return the user id of whoever listens on this abstract socket, without ever waiting for them."""
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as link:
         link.connect(b"\0" + name)
-        _, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII")))
-        return int(uid)
+        return peer_uid(link)
     return None
 
 

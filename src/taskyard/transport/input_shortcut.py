@@ -6,9 +6,10 @@ descriptor that holds it, so that the kernel moves the bytes without a copy. An 
 
 import os
 import socket
-import struct
 from contextlib import suppress
 from typing import NamedTuple
+
+from taskyard.system.unix_sockets import peer_uid
 
 _PREFIX = "\0taskyard-input-"
 _NUMBER_BYTES = 8
@@ -27,7 +28,7 @@ def _new_socket() -> socket.socket:
 
 def _is_ours(link: socket.socket) -> bool:
     """Return whether the other end belongs to this account. Anyone can reach or take an abstract address."""
-    return bool(struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] == os.geteuid())
+    return peer_uid(link) == os.geteuid()
 
 
 def listen() -> tuple[socket.socket, str]:

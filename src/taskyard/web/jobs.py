@@ -135,18 +135,19 @@ async def whole_output(visit: Visit) -> Response:
     """Stream all the output of a job or task as a download."""
     job, wanted = job_or_task(visit.request), parse_query(visit.request, _View)
     query = api.OutputQuery(stream=wanted.stream, attempt=wanted.attempt or "latest", pages=1)
+    _, dot, index = job.partition(".")
 
-    async def next_page() -> api.OutputPage:
-        frame = await visit.send("GET", f"/jobs/{job}/output/frames?{urlencode(msgspec.to_builtins(query))}", b"")
+    async def next_page(id: str) -> api.OutputPage:
+        frame = await visit.send("GET", f"/jobs/{id}/output/frames?{urlencode(msgspec.to_builtins(query))}", b"")
         return output_frames.read_page(io.BytesIO(frame).read)
 
     async def pieces(page: api.OutputPage) -> AsyncIterator[bytes]:
         yield b"".join(piece.data for piece in page.pieces)
         while page.more:
             query.cursor = page.cursor
-            page = await next_page()
+            page = await next_page(str(page.progress.jobs[0]) + dot + index)  # `last` may be another job by now
             yield b"".join(piece.data for piece in page.pieces)
 
-    first = await next_page()  # before the answer begins, so that it can be a refusal
+    first = await next_page(job)  # before the answer begins, so that it can be a refusal
     headers = {"Content-Disposition": f'attachment; filename="job-{job}.txt"'}
     return StreamingResponse(pieces(first), headers=headers, media_type="text/plain")

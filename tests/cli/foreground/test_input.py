@@ -1,12 +1,14 @@
 """`run` takes no more of its input than its task reads."""
 
+import os
 import random
+import signal
 import socket
 import subprocess
 
 import pytest
 
-from tests.rig import kill, until
+from tests.rig import kill, needs, until
 
 
 def shell(rig, line, **options):
@@ -21,13 +23,41 @@ def test_a_while_read_loop_runs_for_every_line(shared):
     assert shell(shared, f"printf 'a\\nb\\n' > list; {loop} < list") == b"a\nb\n"
 
 
+ELSEWHERE = "unshare --map-current-user --net"  # from where no keeper can be reached directly
+
+
+@pytest.mark.parametrize("place", ["", ELSEWHERE])
 @pytest.mark.parametrize("source", ["cat data |", "exec < data;"])
-def test_exactly_what_the_task_left_is_there_for_the_next_reader(shared, source):
+def test_exactly_what_the_task_left_is_there_for_the_next_reader(shared, source, place):
+    needs(subprocess.run(f"{place} true", shell=True).returncode == 0, "network namespaces")
+    shared.cli("ls")  # or the server would start in there
     data = random.Random(1).randbytes(5_000_000)
     (shared.dir / "data").write_bytes(data)
-    line = f"{source} (taskyard run --shell 'head -c 3000001 > first'; cat)"
+    line = f"{source} ({place} taskyard run --shell 'head -c 3000001 > first'; cat)"
     assert shell(shared, line) == data[3_000_001:]
     assert (shared.dir / "first").read_bytes() == data[:3_000_001]
+
+
+def flowing(rig, script):
+    """Start `run` on a pipe, and return it once enough has passed for the keeper to have offered its shortcut."""
+    run, received = rig.spawn("run", "--shell", script, stdin=subprocess.PIPE, bufsize=0), rig.dir / "received"
+    for sent in range(60_000, 300_001, 60_000):
+        run.stdin.write(bytes(60_000))
+        until(lambda sent=sent: received.exists() and received.stat().st_size == sent)
+    return run, received
+
+
+def test_much_input_for_a_task_on_the_same_machine_passes_the_server_by(yard):
+    run, received = flowing(yard, "cat > received")
+    data, server = random.Random(2).randbytes(50_000), yard.server_pid
+    os.kill(server, signal.SIGSTOP)
+    try:
+        run.stdin.write(data)
+        until(lambda: received.read_bytes() == bytes(300_000) + data)
+    finally:
+        os.kill(server, signal.SIGCONT)
+    run.stdin.close()
+    assert run.wait(60) == 0
 
 
 def test_a_socket_is_treated_like_a_pipe(shared):

@@ -56,9 +56,17 @@ def test_input_whose_sender_went_away_is_never_taken_for_whole_and_a_silent_send
     silent = yard.spawn("run", "--cpus", 0.1, "--", "cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
     silent.stdin.write(b"before\n")
     assert silent.stdout.readline() == b"before\n"
+    script = "cat > much; touch took-it-for-whole"
+    direct = yard.spawn("run", "--cpus", 0.1, "--shell", script, stdin=subprocess.PIPE)
+    direct.stdin.write(bytes(3_000_000))  # enough for the shortcut to its keeper
+    direct.stdin.flush()
+    direct_job = yard.client.job("last")
+    kill(direct.pid)
+    direct.stdin.close()
     job = submit_reader(yard, "cat; touch took-it-for-whole", cpus=0.1)
     yard.client.send_input(job, InputChunk(offset=0, data=b"half"))
-    assert job.wait(120) == "failed"
-    assert job.show().tasks[0].attempts[0].cause == "input-cut"
+    for each in (job, direct_job):
+        assert each.wait(120) == "failed"
+        assert each.show().tasks[0].attempts[0].cause == "input-cut"
     assert not (yard.dir / "took-it-for-whole").exists()
     assert (silent.communicate(b"after\n")[0], silent.returncode) == (b"after\n", 0)

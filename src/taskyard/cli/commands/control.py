@@ -120,7 +120,7 @@ def retry(
     client = Client(revive=False)
     result = client.retry(ids, force=force, same_code=same_code, **changes)
     status = _report("retry", result, as_json and not wait)
-    return wait_for(client, _as_retried(ids, result), None, as_json) if wait else status
+    return (wait_for(client, _as_retried(ids, result), None, as_json) or status) if wait else status
 
 
 @click.command()

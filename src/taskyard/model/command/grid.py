@@ -67,7 +67,8 @@ def describe(grid: Grid) -> str:
 
 def _written(value: str | Range) -> str:
     if isinstance(value, str):
-        return value.replace(",", "\\,")
+        looks_like_a_range = re.fullmatch(_RANGE, value) or re.fullmatch(_DECIMAL_RANGE, value)
+        return value.replace("-", "\\-") if looks_like_a_range else value.replace(",", "\\,")
     return f"{_at(value, 0)}-{_at(value, _count(value) - 1)}" + f":{value.step}" * (value.step > 1)
 
 

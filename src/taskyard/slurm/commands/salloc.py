@@ -18,7 +18,7 @@ from taskyard.model.command.recipe import SCRIPT_VARIABLE
 from taskyard.model.command.slurm_programs import NODE_PROGRAM
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.messages.guests import Exec
-from taskyard.model.signals import MARK_VARIABLE, signal_number
+from taskyard.model.signals import MARK_VARIABLE, exit_status, signal_number
 from taskyard.model.states import Rerun, State
 from taskyard.model.text import from_bytes, printable, quoted, to_bytes
 from taskyard.slurm import job_options, notation, submitting, variables
@@ -159,7 +159,7 @@ def _run(job: Job, command: list[str], environment: dict[str, str], given: Given
 
     threading.Thread(target=watch, daemon=True).start()
     code = process.wait()
-    return code if code >= 0 else 128 - code
+    return exit_status(code)
 
 
 def _release(job: Job, status: int) -> None:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import IO, NamedTuple, NoReturn
 
 from taskyard.model.errors import TaskyardError
+from taskyard.model.signals import exit_status
 from taskyard.model.text import quoted
 from taskyard.slurm import notation, variables
 from taskyard.slurm.job_steps.mpi.exchange import Broken
@@ -122,11 +123,6 @@ def _become(task: _Task) -> NoReturn:
         raise _CannotRun(task.command[0], error) from None
 
 
-def _status(code: int) -> int:
-    """Convert a return code to an exit status as a shell does: 128 + n after signal n."""
-    return code if code >= 0 else 128 - code
-
-
 class _Step:
     """Supervises a step's processes: it forwards signals, labels output, serves MPI, and enforces the time limit."""
 
@@ -142,6 +138,7 @@ class _Step:
         self._caught: list[int] = []  # signals that are yet to be forwarded
         self._copiers: list[threading.Thread] = []  # the threads that label output
         self._writing = threading.Lock()
+        self._has_lost_output = False  # one of them could not write
 
     def start(self, tasks: list[_Task], remotes: dict[Remote, Streams]) -> None:
         """Start the local processes and the parts on other nodes."""
@@ -175,7 +172,7 @@ class _Step:
             for process in [process for process in self._live if process.poll() is not None]:
                 self._live.remove(process)
                 if not isinstance(process, Remote):
-                    rank, status = self._ranks[process], _status(process.returncode)
+                    rank, status = self._ranks[process], exit_status(process.returncode)
                     self._attend(partial(World.note_end, rank=rank, status=status))
                 if ending == signal.SIGTERM:
                     wait_seconds = 0 if process.returncode and self._kills_on_failure else self._wait_seconds
@@ -188,9 +185,9 @@ class _Step:
         if self._broken_status:
             return self._broken_status
         for task, rank in self._ranks.items():
-            if status := _status(task.returncode):
+            if status := exit_status(task.returncode):
                 tell("srun", f"error: task {rank}: Exited with exit code {status}")
-        return max(_status(process.returncode or 0) for process in started)
+        return max(exit_status(process.returncode or 0) for process in started) or int(self._has_lost_output)
 
     def _attend(self, action: Callable[[World], None]) -> bool:
         """Act on the MPI world, and note if it fails. Return False if there is none, or it had already failed."""
@@ -233,11 +230,16 @@ class _Step:
 
     def _copy(self, pipe: IO[bytes], target: int, label: bytes) -> None:
         """Copy lines from a process's pipe to the target, each with the label in front."""
-        with suppress(BrokenPipeError), pipe, open(target, "wb", closefd=False) as file:
-            for line in pipe:
-                with self._writing:
-                    file.write(label + line.removesuffix(b"\n") + b"\n")
-                    file.flush()
+        try:
+            with suppress(BrokenPipeError), pipe, open(target, "wb", closefd=False) as file:
+                for line in pipe:
+                    with self._writing:
+                        file.write(label + line.removesuffix(b"\n") + b"\n")
+                        file.flush()
+        except OSError as error:
+            self._has_lost_output = True
+            with suppress(OSError):
+                tell("srun", f"error: cannot write a task's output: {error.strerror}")
 
     def _signal(self, number: int) -> None:
         """Send a signal to the process group of every live process, and to every part on another node."""

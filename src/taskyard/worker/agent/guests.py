@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from taskyard.model.errors import BadInput, NotFound, Unavailable
 from taskyard.model.messages import guests
+from taskyard.system.unix_sockets import peer_uid
 from taskyard.transport.tunnel import Tunnel
 from taskyard.worker.agent.keepers import Keepers
 from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.agent.tunnel_ends import Accept
-from taskyard.worker.host.accounts import peer_uid
 from taskyard.worker.keeper.messages import StartGuest
 
 _START_SECONDS = 15.0

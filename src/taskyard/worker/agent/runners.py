@@ -16,10 +16,11 @@ from taskyard.model.command.recipe import Recipe
 from taskyard.model.messages.wire import Assign, Key
 from taskyard.model.states import Cause
 from taskyard.system.home import short_address
+from taskyard.system.unix_sockets import peer_uid
 from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.disk.account_dirs import RUNNERS_SOCKET, AccountDir
 from taskyard.worker.disk.batches import ResultsFile
-from taskyard.worker.host.accounts import Account, peer_uid
+from taskyard.worker.host.accounts import Account
 from taskyard.worker.runner import STALE
 
 

@@ -2,8 +2,6 @@
 
 import os
 import pwd
-import socket
-import struct
 import time
 
 import msgspec
@@ -66,12 +64,6 @@ def _look_up(name: str) -> Account | None:
         return None
     groups = tuple(sorted(os.getgrouplist(entry.pw_name, entry.pw_gid)))
     return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, os.fsencode(entry.pw_dir))
-
-
-def peer_uid(link: socket.socket) -> int:
-    """Return the user id of the process at the other end of a Unix socket, as the kernel knows it."""
-    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    return int(struct.unpack("iII", credentials)[1])
 
 
 def become(account: Account) -> None:

@@ -15,7 +15,7 @@ from taskyard.model.code.record import Source
 from taskyard.model.command.recipe import Window
 from taskyard.model.messages.wire import STDERR, STDOUT, Ended, Input, SetPaused, SetTimeLimit, Signal
 from taskyard.model.messages.wire_use import WarnTask
-from taskyard.model.signals import MARK_VARIABLE, Whom
+from taskyard.model.signals import MARK_VARIABLE, Whom, exit_status
 from taskyard.model.states import Cause
 from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import format_duration
@@ -137,7 +137,8 @@ class Attempt:
             if launcher.recipe.stdin:
                 stdin, feed = os.pipe() if self.terminal is None else (os.dup(stdout), os.dup(self.terminal))
                 typed = self.terminal is not None
-                self.feeder = StdinFeeder(feed, self.launch.key, self.poller, self.agent.send, typed=typed)
+                key, send = self.launch.key, self.agent.send
+                self.feeder = StdinFeeder(feed, key, self.poller, send, typed=typed, offers_shortcut=not typed)
             self.pid = launcher.spawn(self.launch, stdin, stdout, stderr)
             self.confinement.seal(self.launch)
             self._schedule_time_limit()
@@ -470,7 +471,7 @@ class Attempt:
             cause=self.cause,
             started_at=self.started_at,
             ended_at=time.time(),
-            exit_code=code if code >= 0 else 128 - code,
+            exit_code=exit_status(code),
             signal=-code if code < 0 else None,
             detail=self.detail,
             seconds=time.monotonic() - self.began,

@@ -22,8 +22,9 @@ from msgspec import DecodeError, msgpack
 
 from taskyard.model.messages import guests
 from taskyard.model.messages.wire import STDERR, STDOUT
+from taskyard.model.signals import exit_status
 from taskyard.system import process_state
-from taskyard.worker.host.accounts import peer_uid
+from taskyard.system.unix_sockets import peer_uid
 from taskyard.worker.keeper.launcher import Launcher, LaunchError
 from taskyard.worker.keeper.messages import StartGuest
 from taskyard.worker.keeper.signals import SignalWatch
@@ -82,7 +83,7 @@ class _Relay:
                 for _ in range(_MOST_DRAINING_READS):
                     if not self._pass_output(descriptor):
                         break
-            self._send(guests.Exited(code if code >= 0 else 128 - code, feeder.read_bytes))
+            self._send(guests.Exited(exit_status(code), feeder.read_bytes))
         finally:
             _hang_up(process)
 
@@ -145,10 +146,10 @@ class _Relay:
                     self._pass_output(descriptor)
                 elif descriptor == self._signals.descriptor:
                     os.read(descriptor, 4096)
-                elif descriptor == feeder.descriptor:
-                    feeder.write()
                 elif descriptor == self._link.fileno():
                     self._obey(process, feeder)
+                else:
+                    feeder.handle(descriptor)
             if (now := time.monotonic()) >= feeder.check_at:
                 feeder.check(now)
         return code
@@ -161,7 +162,7 @@ class _Relay:
             raise ConnectionResetError from None
         if isinstance(message, guests.Interrupt):
             _signal_group(process, signal.SIGINT)
-        elif isinstance(message, guests.Feed) and feeder.descriptor is not None:
+        elif isinstance(message, guests.Feed):
             feeder.take(message.data)
         elif isinstance(message, guests.Resize) and self._terminal is not None:
             termios.tcsetwinsize(self._terminal, (message.window.rows, message.window.columns))

@@ -27,11 +27,19 @@ class StdinFeeder:
     """
 
     def __init__(
-        self, descriptor: int, key: Key, poller: select.poll, send: Callable[[WantInput], None], *, typed: bool
+        self,
+        descriptor: int,
+        key: Key,
+        poller: select.poll,
+        send: Callable[[WantInput], None],
+        *,
+        typed: bool,
+        offers_shortcut: bool = False,
     ) -> None:
         self.check_at = math.inf  # when to call `check`, by the monotonic clock
         self._descriptor: int | None = descriptor  # the feeder owns it; None once it is closed
         self._key, self._poller, self._send, self._typed = key, poller, send, typed
+        self._offers_shortcut = offers_shortcut
         self._written_bytes = 0
         self._written_at = 0.0  # when the last piece was completely written
         self._is_asking = False  # a request is open
@@ -48,8 +56,8 @@ class StdinFeeder:
         return self._is_asking and self._link is None and message.offset == self._written_bytes
 
     def take(self, data: bytes) -> None:
-        """Begin to write a piece from the server. An empty piece ends the input."""
-        if data:
+        """Begin to write a piece. An empty piece ends the input, and any that comes after that is ignored."""
+        if data and self._descriptor is not None:
             self._begin(data, len(data))
         else:
             self.close()
@@ -132,7 +140,7 @@ class StdinFeeder:
         if self._link:
             input_shortcut.ask(self._link, self._written_bytes)
             return
-        if not (self._typed or self._shortcut) and self._written_bytes >= pipes.BULK_BYTES:
+        if self._offers_shortcut and not self._shortcut and self._written_bytes >= pipes.BULK_BYTES:
             self._offer_shortcut()
         self._send(WantInput(self._key, self._written_bytes, self._typed, self._shortcut))
 
