@@ -45,6 +45,7 @@ async def read_output_frames(call: Call, id: str, query: api.OutputQuery) -> Res
 
     Each page is the length of its head in four bytes, high byte first, then the head in JSON, and then the data of its
     pieces. The head has the `page` without its pieces, and their `indexes`, `attempts`, `streams`, `sizes` and `items`.
+    The page's `failures` are in the head too, each as an array of its fields.
     """
     return _Frames(call, *await _next_pages(call, id, query, query.pages))
 
