@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from taskyard.model.code.record import MOST_MODULE_FOLDERS
 from tests.code.projects import PYTHON, printed
 from tests.contexts.programs import run
 
@@ -179,3 +180,14 @@ def test_a_served_function_has_its_modules_on_a_worker_without_the_files(project
             client.resume("here")
     """
     assert run(project.rig, source) == ["stored"]
+
+
+def test_a_worker_with_the_files_imports_from_a_folder_past_the_limit(project):
+    project.write({f"../folder{at}/part{at}.py": f"def at(): return {at}" for at in range(MOST_MODULE_FOLDERS)})
+    source = f"""
+        sys.path += [os.path.abspath(f"../folder{{at}}") for at in range({MOST_MODULE_FOLDERS})]
+        import part0, part{MOST_MODULE_FOLDERS - 1} as last  # the script's own folder counts too
+        with taskyard.Executor(on="here") as pool:
+            tell(pool.submit(part0.at).result(), pool.submit(last.at).result())
+    """
+    assert run(project.rig, source) == [0, MOST_MODULE_FOLDERS - 1]

@@ -6,6 +6,7 @@ import pytest
 
 import taskyard
 from taskyard.client.code.projects import ProjectState
+from taskyard.model.code.record import MOST_UNTRACKED_SOURCES
 from taskyard.system.home import Home
 from tests.access.peers import ask
 from tests.code.projects import PYTHON, Project, printed
@@ -148,3 +149,18 @@ def test_a_state_folder_inside_the_project_is_not_recorded(project):
     project.write({"state/login": "a token", "statement.txt": "text"})
     state = ProjectState(os.fsencode(project.root), Home(str(project.root / "state")), insist=True)
     assert (state.tree.untracked, b"token" in state.patch) == ([b"statement.txt"], False)
+
+
+def test_past_the_limit_of_untracked_sources_the_deepest_is_not_part_of_the_version(project):
+    project.write({f"new{number}.py": "" for number in range(MOST_UNTRACKED_SOURCES)} | {"a/deep.py": ""})
+    job = project.train(hold=True)
+
+    def version():
+        return ProjectState(os.fsencode(project.root), project.rig.home, insist=True).version
+
+    before = version()
+    project.write({"a/deep.py": "x = 1"})
+    assert version() == before
+    project.write({"new0.py": "x = 1"})
+    assert version() != before
+    assert job.show().code.dirty
