@@ -13,6 +13,7 @@ from tests.fuzzing import examples, joined
 ADDRESS = "https://box:7477/services/ada/model/"
 STARTS = ["", "/", "//", "\\\\", "https:", "https://", "HTTP://", "//box", "//BOX:7477/", "//other", ADDRESS]
 PARTS = [*"/\\.?#@:;[ é", "..", "../", "/..", "%2e", "%2E%2e/", "%2f", "box", "other", "api", "services/ada/model"]
+PARTS += ["\t", "%2\te%2\te/"]
 
 
 @examples(400)

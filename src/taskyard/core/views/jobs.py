@@ -53,6 +53,10 @@ class JobViews:
         """Whether the job is in memory."""
         return job_id in self._cluster.jobs
 
+    def is_unfinished(self, job_id: int) -> bool:
+        """Whether the job is in memory, and has not finished."""
+        return job_id in self._cluster.jobs and not self._cluster.jobs[job_id].finished
+
     def info(self, job_id: int) -> JobInfo | None:
         """Return the main facts about a job, or None if it is not in memory."""
         return self[job_id] if job_id in self._cluster.jobs else None

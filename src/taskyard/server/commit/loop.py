@@ -143,10 +143,9 @@ class CommitLoop:
 
     def is_unfinished(self, job_id: int) -> bool:
         """Whether the job exists and has not finished."""
-        job = self.scheduler.jobs.info(job_id)
-        if job is None:
+        if job_id not in self.scheduler.jobs:
             self.confirm_leading()
-        return job is not None and not job.is_finished
+        return self.scheduler.jobs.is_unfinished(job_id)
 
     def confirm_leading(self) -> None:
         """Raise Unavailable unless this server still leads.

@@ -159,6 +159,7 @@ class _Visitor:
     def _confined(self, location: str) -> str:
         """Put a redirect to this host under the service's address, since a client follows it with its token."""
         host = HTTPConnection(self._scope).headers.get("host", "")
+        location = re.sub("[\t\r\n]", "", location)  # first, since every reader of addresses drops these
         plain = re.sub("%2e", ".", location.replace("\\", "/"), flags=re.IGNORECASE)
         url = urlsplit(urljoin(f"https://{host}{self.request.target.decode('latin-1')}", plain))
         if url.hostname and url.hostname != urlsplit(f"//{host}").hostname and re.fullmatch(r"[\w.:-]+", url.hostname):

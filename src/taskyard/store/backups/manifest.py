@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 
 from taskyard.model.errors import BadInput
-from taskyard.model.text import quoted
+from taskyard.model.text import printable, quoted
 from taskyard.store.backends.ownership import FILE_FOLDERS
 from taskyard.store.backends.sqlite import DATABASE_NAME
 from taskyard.system.home import private
@@ -58,10 +58,11 @@ def read(folder: Path) -> Manifest:
             f"{folder} has no {MANIFEST_NAME}, so it is not a whole backup. Nothing was changed.\n"
             "Name a folder that `taskyard server backup DIR` has finished."
         ) from None
-    except (msgspec.DecodeError, UnicodeError):
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise damaged(folder, f"{MANIFEST_NAME} cannot be read") from None
     if manifest.format > FORMAT:
-        raise BadInput(f"the backup {folder} was made by Taskyard {manifest.version}. Upgrade to restore it.")
+        version = printable(manifest.version[:40])
+        raise BadInput(f"the backup {folder} was made by Taskyard {version}. Upgrade to restore it.")
     required = {DATABASE_NAME, OPTIONS_NAME}
     # The form of the other names also keeps every path inside the folder.
     unknown = {name for name in manifest.files.keys() - required if not re.fullmatch(_FILE_NAME, name)}
