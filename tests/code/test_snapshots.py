@@ -291,6 +291,35 @@ def test_files_that_a_dead_agent_never_asked_for_reach_the_real_directory(rig, t
     assert (printed(job), project.read("out")) == ([], "precious\n")
 
 
+def test_a_new_worker_reports_no_end_while_the_old_collector_still_delivers(rig, tmp_path):
+    worker = rig.start(worker=False).add_worker("here")
+    project, gate = Project(rig, tmp_path / "project"), tmp_path / "gate"
+    project.write({"out": ""})
+    script = f"echo $PPID > keeper; until [ -e {gate} ]; do sleep 0.01; done; echo precious > out; rm {gate}"
+    job = project.submit(shell=script, snapshot=True)
+    keeper = int(until(lambda: rig.lines("keeper"), "the first delivery")[0])
+    agent = rig.agent_pid(worker.pid)
+    (collector,) = [each.pid for each in psutil.Process(agent).children() if is_collector(each)]
+    (project.root / "out").unlink()
+    os.mkfifo(project.root / "out")  # the collector reads the real file before it replaces that, and so has to wait
+    try:
+        for pid in (worker.pid, agent, collector):
+            os.kill(pid, signal.SIGSTOP)
+        gate.touch()
+        until(lambda: not (gate.exists() or psutil.Process(keeper).children()), "the task's end")
+        kill(worker.pid)
+        kill(agent)
+        until(lambda: not is_alive(keeper), "the keeper to let go of the work folder")
+    finally:
+        os.kill(collector, signal.SIGCONT)
+    with open(project.root / "out", "wb"):
+        assert any(each.path.endswith("/work.lock") for each in psutil.Process(collector).open_files())
+        rig.spawn("worker", "--name", "here")
+        assert not project.client.wait(job, timeout=1.5).finished
+    assert (printed(job), project.read("out")) == ([], "precious\n")
+    until(lambda: not is_alive(collector), "the old collector's exit")
+
+
 def is_collector(process):
     return "taskyard.worker.work_folder" in process.cmdline()
 

@@ -221,7 +221,7 @@ def _claim_name(options: WorkerOptions) -> WorkerOptions:
 def _await_predecessors(options: WorkerOptions) -> int:
     """Wait until every process of an earlier worker with this name has gone, and return the lock that shows it.
 
-    The agent and the keepers share this lock, so it is free only when all of them have exited.
+    The agent, the keepers and the collectors share this lock, so it is free only when all of them have exited.
     """
     lock = private(options.file("work.lock"), os.O_RDWR | os.O_CREAT)
     fcntl.flock(lock, fcntl.LOCK_EX)

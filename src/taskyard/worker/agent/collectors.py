@@ -198,7 +198,11 @@ class Collectors:
         return min(max(answer.scan_seconds * _PAUSE_FACTOR, _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS)
 
     async def _start(self, folder: _Folder) -> None:
-        """Start a folder's collector. If that fails, it has none."""
+        """Start a folder's collector. If that fails, the folder has none.
+
+        uvloop lets the collector inherit the worker's work.lock. If it outlives its supervisor, the next worker
+        therefore waits for its last delivery before reporting any end. A living supervisor kills it with the agent.
+        """
         command, pipe = python_command("taskyard.worker.work_folder", self._options), asyncio.subprocess.PIPE
         folder.process = None
         with suppress(OSError):
