@@ -11,10 +11,7 @@ from taskyard.worker.host import tree
 
 def clear(folder: str) -> None:
     """Kill the processes of the attempts that this folder's journal shows as running, and delete the folder."""
-    journal = Journal(os.path.join(folder, "journal"), tree.boot_id())
-    unended = [start for key, start in journal.starts.items() if key not in journal.ends]
-    if journal.same_boot and unended:
-        recovery.kill_processes(journal, unended)
+    recovery.kill_unended(Journal(os.path.join(folder, "journal"), tree.boot_id()))
     shutil.rmtree(folder)
 
 

@@ -57,14 +57,14 @@ class Display:
         """Erase the progress bar."""
         if self._drawn:
             self._drawn = False
-            _write(b"\r\x1b[K")
+            write_all(b"\r\x1b[K")
 
     def pass_echo(self) -> None:
         """Move to a clean line, after the terminal has echoed ^C."""
         if self._drawn:
             self.clear()
         elif os.isatty(2):
-            _write(b"\n")
+            write_all(b"\n")
 
     def write(self, pieces: list[Piece], *, all_to_stdout: bool = False) -> None:
         """Write pieces of output, each to the stream that the task wrote it to."""
@@ -85,7 +85,7 @@ class Display:
                 if data and self._bar and stream.isatty():
                     self.clear()
                     self._mid_line = not data.endswith(b"\n")
-                _write(data, stream.fileno())
+                write_all(data, stream.fileno())
                 self.written_bytes[stream.fileno()] += len(data)
 
     def tell(self, text: str) -> None:
@@ -93,7 +93,7 @@ class Display:
         self.clear()
         lines = "".join(f"{terminal.folded(line, 2)}\n" for line in text.split("\n"))
         data = lines.encode(sys.stderr.encoding, "backslashreplace")
-        _write(data, sys.stderr.fileno())
+        write_all(data, sys.stderr.fileno())
         self.written_bytes[sys.stderr.fileno()] += len(data)
 
     def update(self, progress: Progress) -> None:
@@ -109,7 +109,7 @@ class Display:
         due = not self._drawn or now - self._drawn_at > _REDRAW_SECONDS
         if self._bar and due and now - self._began > _FIRST_DRAW_SECONDS and not _in_background():
             line = terminal.fit(self._line(now), (terminal.columns_of(2) or 80) - 1)
-            _write(b"\n" * self._mid_line + b"\r" + line.encode(sys.stderr.encoding, "replace") + b"\x1b[K")
+            write_all(b"\n" * self._mid_line + b"\r" + line.encode(sys.stderr.encoding, "replace") + b"\x1b[K")
             self._drawn, self._mid_line, self._drawn_at = True, False, now
 
     def due_at(self) -> float:
@@ -160,7 +160,7 @@ def _in_background() -> bool:
         return False
 
 
-def _write(data: bytes, descriptor: int = 2) -> None:
+def write_all(data: bytes, descriptor: int = 2) -> None:
     """Write all of the data. Ctrl-Z cuts a write short, and another program may have made the file non-blocking."""
     if len(data) >= _LARGE_PIPE_BYTES and stat.S_ISFIFO(os.fstat(descriptor).st_mode):
         pipes.enlarge(descriptor, _LARGE_PIPE_BYTES)

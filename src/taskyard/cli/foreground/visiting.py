@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-import select
 import signal
 import sys
 from contextlib import ExitStack, closing
 
 from taskyard.cli.foreground.interactive import raw_terminal, window
 from taskyard.cli.foreground.peeking import Source, standard_input
+from taskyard.cli.foreground.progress import write_all
 from taskyard.cli.terminal import tell
 from taskyard.model.errors import Unavailable
 from taskyard.model.messages import guests
@@ -55,22 +55,13 @@ async def _relay(tunnel: Tunnel, input: "_Input") -> guests.Exited:
                 "the command was cut off, because its task has ended or the connection has broken. See `taskyard ls`."
             ) from None
         if isinstance(message, guests.Printed):  # on a thread, since whoever reads it may pause for long
-            await asyncio.to_thread(_print, message)
+            stream = sys.stdout if message.stream == STDOUT else sys.stderr
+            await asyncio.to_thread(write_all, message.data, stream.fileno())
         elif isinstance(message, guests.Hungry):
             input.send_next()
         else:
             input.consume_up_to(message.input_bytes)
             return message
-
-
-def _print(output: guests.Printed) -> None:
-    """Write output whole, even if another program has made the descriptor non-blocking."""
-    descriptor, rest = (sys.stdout if output.stream == STDOUT else sys.stderr).fileno(), memoryview(output.data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])
 
 
 class _Input:

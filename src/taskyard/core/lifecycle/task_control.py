@@ -162,8 +162,7 @@ def check_retry(cluster: ClusterState, job: Job, spans: list[Span], *, force: bo
         if status.state not in UNSUCCESSFUL:
             continue
         job.kind.check_rerun("retry")
-        if job.config.sent_input:
-            raise TaskyardError(f"job {job.id} was sent input, which is not kept. Run the command again.")
+        _check_no_input(job)
         if status.assignment and not force:
             worker = cluster.ledger.assignments[status.assignment].allocation.worker
             raise TaskyardError(
@@ -190,9 +189,14 @@ def retry(cluster: ClusterState, job: Job, spans: list[Span], revise: Revise) ->
 def check_requeue(cluster: ClusterState, job: Job, spans: list[Span]) -> None:
     """Raise an error if any of these tasks cannot safely be requeued."""
     job.kind.check_rerun("requeue")
+    _check_no_input(job)
+    check_retry(cluster, job, spans, force=False)
+
+
+def _check_no_input(job: Job) -> None:
+    """Refuse to run a job again if input was piped to it."""
     if job.config.sent_input:
         raise TaskyardError(f"job {job.id} was sent input, which is not kept. Run the command again.")
-    check_retry(cluster, job, spans, force=False)
 
 
 def requeue(cluster: ClusterState, job: Job, spans: list[Span], *, held: bool = False) -> int:

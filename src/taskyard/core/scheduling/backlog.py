@@ -77,9 +77,8 @@ def adjust(cluster: ClusterState, *, newcomers: bool, openings: bool) -> None:
             _top_up(cluster, group, space)
     for allocation in cluster.changed_allocations.values():
         _account_for(cluster, allocation)
-    if (
-        (openings or newcomers) and cluster.ledger.open and state.allocations
-    ):  # what a recall brings back counts as a newcomer
+    # What a recall brings back counts as a newcomer.
+    if (openings or newcomers) and cluster.ledger.open and state.allocations:
         _recall_for_idle_capacity(cluster)
 
 

@@ -60,10 +60,8 @@ class ReasonViews:
             if (job := self._cluster.jobs.get(summary.id)) and State.WAITING in job.counts:
                 found = shared.explain(job, [_unstarted(job)])
                 summary.reason = found.reasons[0].code if found.reasons else None
-                needs, waited = (
-                    found.request.describe() if found.request else "",
-                    max(wall_now - summary.submitted_at, 0),
-                )
+                needs = found.request.describe() if found.request else ""
+                waited = max(wall_now - summary.submitted_at, 0)
                 waiting = job.counts[State.WAITING]
                 listed.append(
                     WaitingJob(**asdict(summary), waiting=waiting, waited=waited, needs=needs, reasons=found.reasons)

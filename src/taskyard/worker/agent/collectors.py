@@ -146,8 +146,9 @@ class Collectors:
             source = folder.charge.project.version, True
             _note(answer, [end for end in self._recovered_ends if end.source == source])
             self._recovering.remove(folder)
-            for end in [] if self._recovering else self._recovered_ends:
-                self._let_go(end)
+            if not self._recovering:
+                for end in self._recovered_ends:
+                    self._let_go(end)
         used_at = time.monotonic()
         while folder.ends or not (self._is_closing or time.monotonic() - used_at > _IDLE_SECONDS):
             timer = asyncio.get_running_loop().call_later(_FOLLOW_SECONDS, folder.woken.set)

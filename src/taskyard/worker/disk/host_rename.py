@@ -29,10 +29,8 @@ def take_over_folder(options: WorkerOptions, host: str) -> None:
 
 def record_host(options: WorkerOptions, host: str) -> None:
     """Record the host's name and boot in the folder of a worker that is named after its host."""
-    with (
-        suppress(OSError),
-        open(options.file(_HOST_FILE), "wb", opener=private) as file,
-    ):  # a full disk must not stop it
+    # A full disk must not keep the worker from starting.
+    with suppress(OSError), open(options.file(_HOST_FILE), "wb", opener=private) as file:
         file.write(os.fsencode(f"{tree.boot_id()} {host}"))
 
 

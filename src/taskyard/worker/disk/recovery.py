@@ -33,9 +33,7 @@ def marker(journal: Journal, key: Key) -> str:
 
 def recover(journal: Journal, spool: SpoolReader, account_dirs: AccountDirs) -> None:
     """Kill what an earlier agent left running, record an end for each such attempt, and delete stale files."""
-    unended = [start for key, start in journal.starts.items() if key not in journal.ends]
-    if journal.same_boot and unended:
-        kill_processes(journal, unended)
+    unended = kill_unended(journal)
     uids = {key: start.uid for key, start in journal.starts.items()}
     for key, uid in uids.items():
         account_dirs[uid].collect_output(key)
@@ -75,6 +73,14 @@ def _calls_that_died(journal: Journal, account_dir: AccountDir, batch: Start, ru
     if dead:
         batches.keep_output(account_dir, runner, dead[0].key)
     return dead
+
+
+def kill_unended(journal: Journal) -> list[Start]:
+    """Kill the processes of the attempts that have no end in the journal, and return the starts of those attempts."""
+    unended = [start for key, start in journal.starts.items() if key not in journal.ends]
+    if journal.same_boot and unended:
+        kill_processes(journal, unended)
+    return unended
 
 
 def kill_processes(journal: Journal, starts: list[Start]) -> None:

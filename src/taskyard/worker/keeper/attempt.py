@@ -171,8 +171,12 @@ class Attempt:
         """Return the descriptors for the task's stdout and stderr, which are the same if both go to one file."""
         recipe = self.launcher.recipe
         stdout = self._output(recipe.output, STDOUT)
-        together = recipe.output is not None and recipe.error in (None, recipe.output)
-        return stdout, stdout if together else self._output(recipe.error, STDERR)
+        return stdout, stdout if self._has_one_output_file() else self._output(recipe.error, STDERR)
+
+    def _has_one_output_file(self) -> bool:
+        """Return whether the task's stdout and stderr both go to the file of `--output`."""
+        recipe = self.launcher.recipe
+        return recipe.output is not None and recipe.error in (None, recipe.output)
 
     def _output(self, path: bytes | None, stream: int) -> int:
         """Return the descriptor for a stream of the task that goes to `path`, or to the spool if that is None."""
@@ -336,8 +340,7 @@ class Attempt:
 
     def _warn(self, text: str) -> None:
         """Add a line to the task's stderr, unless that goes to a device or a named pipe."""
-        recipe = self.launcher.recipe
-        is_together = self.terminal is not None or (recipe.output is not None and recipe.error in (None, recipe.output))
+        is_together = self.terminal is not None or self._has_one_output_file()
         stream, ending = STDOUT if is_together else STDERR, "\n" if self.terminal is None else "\r\n"
         if stream in self.streams.values():
             self._write(stream, f"taskyard: {text}{ending}".encode())
