@@ -59,8 +59,9 @@ class Scheduler:
     A driver repeats a turn: `advance` the time, `handle` any number of events, and `step`. It must save the changes
     that `step` returns before it sends the messages. If it cannot, it must make a new scheduler from what is saved.
 
-    Queries change nothing, and may be asked at any time. They are grouped under `jobs`, `workers`, `pools`, `usage`,
-    `holdings`, `services` and `reasons`. They return plain values or the API's views, never the scheduler's objects.
+    Queries change nothing, and may be asked at any time. They are grouped under `jobs`, `workers`, `pools`,
+    `calendar`, `usage`, `holdings`, `services` and `reasons`. They return plain values or the API's views, never the
+    scheduler's objects.
     """
 
     def __init__(

@@ -16,7 +16,7 @@ _NUMBER_BYTES = 8
 
 
 class Piece(NamedTuple):
-    """Some input that can be spliced from a descriptor. Whoever holds it closes that."""
+    """Some input that can be spliced from a descriptor. Whoever holds the piece must close the descriptor."""
 
     descriptor: int
     size: int

@@ -10,7 +10,7 @@ from taskyard.client import Job, TaskyardError
 from taskyard.model.api import IDLE_SECONDS, InputChunk
 from taskyard.transport import input_shortcut
 
-_STAY_AFTER_SECONDS = 1.0  # without input
+_STAY_AFTER_SECONDS = 1.0  # after this long without input, a request is kept open
 _NEVER_READ = 2**62  # a request that waits for this many bytes stays open for as long as it may
 
 
@@ -25,7 +25,7 @@ class Forwarder:
         self._lock = threading.Lock()  # for the source and the two counts
         self._offered_bytes = self._consumed_bytes = 0
         self.problem: str | None = None  # why it gave up; the task must then not go on with part of its input
-        self._is_staying = False  # a second thread keeps a request open
+        self._is_staying = False  # a second thread keeps a request open, which shows that the sender is alive
         self._is_done = False  # the server needs to hear from it no more
         self._start(self._forward)
 
@@ -96,7 +96,7 @@ class Forwarder:
             self._await_input()
 
     def _await_input(self) -> None:
-        """Wait until there is more input or it ends. After a while, begin to show the server that this still lives."""
+        """Wait until there is more input or it ends. If that takes long, keep a request to the server open."""
         if not select.select([0], [], [], _STAY_AFTER_SECONDS)[0]:
             self._begin_to_stay()
         select.select([0], [], [])

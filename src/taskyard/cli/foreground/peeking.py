@@ -91,7 +91,7 @@ class _Stream(Source):
             count -= self._discard(there)
 
     def _discard(self, count: int) -> int:
-        """Remove at most `count` bytes from the buffer, and return how many that were."""
+        """Remove at most `count` bytes from the buffer, and return how many were removed."""
         return len(os.read(_STDIN, count))
 
 
@@ -110,7 +110,7 @@ class _Pipe(_Stream):
         return self._tee(MAX_INPUT_BYTES // 2)  # the writer fills the other half meanwhile
 
     def _tee(self, count: int) -> Piece | None:
-        """Put at most the first `count` bytes into a new pipe too, and return that, or None if there are none."""
+        """Copy at most the first `count` bytes into a new pipe, and return it. Return None if there are no bytes."""
         import ctypes
 
         from taskyard.system.process_state import libc

@@ -236,5 +236,5 @@ def _status(descriptor: int) -> os.stat_result | None:
     """Return the descriptor's `fstat`, or None if it is closed."""
     try:
         return os.fstat(descriptor)
-    except OSError:  # it is closed
+    except OSError:
         return None

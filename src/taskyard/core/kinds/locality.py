@@ -1,7 +1,7 @@
 """Prefer to run a call on the worker that made its large inputs.
 
 This is only a preference among the places and the calls that the ordinary rules allow. A call never waits for that
-worker while another is free. Nothing of it is saved, so a restart forgets it.
+worker while another is free. None of it is saved, so a restart forgets it.
 """
 
 from collections import Counter, deque

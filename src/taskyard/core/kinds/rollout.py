@@ -88,7 +88,7 @@ def _close_ended_jobs(service: Service) -> None:
 
 
 class _Rollout:
-    """One look at one service."""
+    """Decides which of one service's replicas start, take requests, drain and stop in this step."""
 
     def __init__(self, cluster: ClusterState, name: ServiceName, service: Service) -> None:
         self._cluster, self._name, self._service = cluster, name, service

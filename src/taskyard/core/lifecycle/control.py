@@ -33,7 +33,7 @@ _NO_CONTEXT = UpdateContext()
 
 @dataclass
 class ControlResult:
-    """What a cancel, hold, release, signal, update, retry or requeue did."""
+    """What a cancel, hold, pause, release, signal, update, retry or requeue did."""
 
     changed: int = 0  # how many tasks, if the workers carry out all of `requested`
     changed_jobs: int = 0  # how many jobs

@@ -1,4 +1,4 @@
-"""Carry out the requests that bring work in: a submission, more calls for a job, and the end of a client.
+"""Carry out the requests that bring work in: a submission, more calls for a job, and the deployment of a context.
 
 Each function here is the core's whole part of one request, so the server and the fault simulation run the same code.
 """

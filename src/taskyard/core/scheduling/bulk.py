@@ -29,7 +29,10 @@ def applies(cluster: ClusterState, group: TaskGroup) -> bool:
 
 
 def fill_worker(decision: Decision, group: TaskGroup, place: Place) -> int:
-    """Start as many more tasks as fit where one has just started, unless a veto may apply there. Return how many."""
+    """Start more of the group's tasks on the worker where one has just started, and return how many.
+
+    It starts as many as fit, or none if a veto may apply on that worker.
+    """
     cluster, worker = decision.cluster, place.worker
     if decision.may_veto(group.request, worker):
         return 0

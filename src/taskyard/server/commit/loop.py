@@ -135,7 +135,7 @@ class CommitLoop:
         return await self.ask(handler)
 
     def ask(self, handler: Callable[[], T], link: Peer | None = None) -> asyncio.Future[T]:
-        """Do as `apply`, for a caller that is no coroutine. A worker that asks gives its link."""
+        """Queue `handler` as `apply` does, and return a future of its result. A worker's request gives its link."""
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._inbox.add(Action(handler, answer, link.close if link else None))
         self._woken.set()

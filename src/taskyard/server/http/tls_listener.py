@@ -157,7 +157,7 @@ class GuardedProtocol(HookedProtocol):
 
     def before_upgrade(self) -> None:
         """Read nothing from a WebSocket until it has been let in."""
-        self._visit.transport.pause_reading()  # until it has been let in
+        self._visit.transport.pause_reading()
 
     def after_request(self) -> None:
         """Begin to count the bytes of the next request's head."""

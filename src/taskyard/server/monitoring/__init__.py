@@ -1,1 +1,1 @@
-"""Metrics, charts and the log of decisions."""
+"""Metrics, charts, forecasts and the log of decisions."""

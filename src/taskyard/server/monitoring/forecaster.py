@@ -35,7 +35,7 @@ T = TypeVar("T")
 log = logging.getLogger("taskyard")
 
 GLANCE_SECONDS = 0.1  # how long a list waits for a forecast
-PATIENCE_SECONDS = 5.0  # how long a request about the forecast itself does, which matters only on an overloaded machine
+PATIENCE_SECONDS = 5.0  # how long `why` and estimates wait for one, which matters only on an overloaded machine
 _QUICK = Budget(work=400, seconds=0.1)  # for each of a forecast's three runs
 _DEEP = Budget(work=0, seconds=15.0)
 _ESTIMATE = Budget(work=150, seconds=0.2)

@@ -283,7 +283,7 @@ class Link:
         return self._loop.links.get(self._name) is self and self._loop.scheduler.workers.is_connected(self._name)
 
     def _queue(self, report: bytes, weight: int) -> None:
-        """Queue a report for the next turn. Those that pile up share that turn, and so one Ack and one refill."""
+        """Queue an encoded report. Reports that pile up are taken in one turn, and share an Ack and a refill."""
         if not self._is_attached():
             return
         reports = self._reports
@@ -294,7 +294,10 @@ class Link:
         self._loop.scheduler.handle(events.ReportsQueued(self._name))
 
     def _take_reports(self, queued: _Reports) -> None:
-        """Acknowledge the queued reports and take them in, during a turn. After an unreadable one, none counts."""
+        """Acknowledge the queued reports and take them in, during a turn.
+
+        If any of them cannot be decoded, none is acknowledged or taken in, and the worker is refused.
+        """
         if queued is self._reports:
             self._reports = _Reports()
         if not self._is_attached():
@@ -324,7 +327,7 @@ class Link:
             if attempt := scheduler.workers.attempt(output.key, name):
                 self._loop.batch.output.append(Arrival(attempt.job, attempt.number, output))
         for end in report.ended:
-            if end.blobs:  # or a worker could gain a value by naming it
+            if end.blobs:  # only results count, or a worker could gain access to any value by naming it
                 end.blobs = list(filter(is_result, end.blobs))
         scheduler.handle(events.WorkerReport(name, report))
 

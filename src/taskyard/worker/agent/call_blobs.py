@@ -44,7 +44,7 @@ def _stretches(assign: Assign) -> list[Stretch]:
 
 
 def _piece(name: str, span: tuple[int, int]) -> Piece:
-    """Return what to download of a segment. One of results is taken whole, as this worker may have made it."""
+    """Return what to download of a segment. A segment of results is taken whole, as it may be here already."""
     return Piece(name, span) if blob_names.is_argument_segment(name) else Piece(name)
 
 

@@ -271,9 +271,7 @@ class Keepers:
         self._on_message(key, message)
 
     def swept(self, serial: int, fork_errno: int = 0) -> None:
-        """Note the supervisor's word that a keeper has died or was never forked, and that none of its processes is
-        left.
-        """
+        """Note the supervisor's word that a keeper has died or was never forked, and has left no process."""
         for keeper in [*self._busy.values(), *self._all_idle()]:
             if keeper.serial == serial:
                 keeper.swept, keeper.fork_errno = True, fork_errno

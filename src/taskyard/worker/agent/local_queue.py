@@ -211,7 +211,7 @@ class LocalQueue:
     def stock_seconds(self, allocation_id: int) -> float:
         """Estimate for how long an allocation's backlog will keep its slots busy.
 
-        More than one waiting attempt for each slot counts as for ever.
+        The result is infinite if more than one attempt waits for each slot.
         """
         if (allocation := self._allocations.get(allocation_id)) is None or not allocation.backlog:
             return 0.0

@@ -72,7 +72,7 @@ class Transfers:
         return self.locator.now
 
     def has_all(self, cache: str, names: list[str]) -> bool:
-        """Do as `has` for these whole blobs."""
+        """Return whether all these whole blobs are in the folder `cache`, as `has` does for pieces."""
         return self.has(cache, [(name, None) for name in names])
 
     def has(self, cache: str, pieces: Iterable[tuple[str, tuple[int, int] | None]]) -> bool:
@@ -141,7 +141,7 @@ class Transfers:
         return False
 
     def fetch(self, cache: str, names: list[str], then: Callable[[str | None], None]) -> None:
-        """Do as `fetch_pieces` for these whole blobs."""
+        """Download these whole blobs in the background, as `fetch_pieces` does for pieces."""
         self.fetch_pieces(cache, list(map(Piece, names)), then)
 
     def fetch_pieces(self, cache: str, pieces: list[Piece], then: Callable[[str | None], None]) -> None:
@@ -206,7 +206,7 @@ class Transfers:
             return
 
         def upload() -> None:
-            # After a reboot the file may be gone. The client is then told that the value is.
+            # After a reboot the file may be gone. The client is then told that the value is lost.
             if not self._hand_over(name):
                 with suppress(FileNotFoundError), open(os.path.join(self._results, name), "rb") as file:
                     blobs.put(self.server, name, blobs.Body.of_file(file.fileno()))

@@ -111,7 +111,8 @@ class Journal:
     def expect(self, start: Start) -> None:
         """Remember a start that a keeper will write to the annex itself, if the attempt does begin.
 
-        A rewrite empties the annex, and so must include it. It would then count as begun, so a rewrite waits for it.
+        A rewrite empties the annex, and so must include this start. The attempt would then count as begun even if it
+        never does, so a rewrite is put off while any start is expected.
         """
         self.starts.setdefault(start.key, start)
         self._expected.add(start.key)

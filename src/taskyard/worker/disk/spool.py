@@ -132,9 +132,7 @@ class SpoolReader:
         return self.extent(key, STDOUT)[1], self.extent(key, STDERR)[1]
 
     def release(self, key: Key, stream: int, start: int, stop: int) -> None:
-        """Free the disk space of output that the server has committed, from `start` to `stop`, where holes are
-        supported.
-        """
+        """Free the disk space of committed output from `start` to `stop`, if the file system supports holes."""
         if stop // _HOLE_BYTES > start // _HOLE_BYTES:
             with suppress(OSError), self._open(key, stream, "r+b") as file:
                 first, last = start - start % _HOLE_BYTES, stop - stop % _HOLE_BYTES

@@ -86,7 +86,7 @@ class StdinFeeder:
         return self._written_bytes - self._unread_bytes()
 
     def close(self) -> None:
-        """End the task's input, and fix the count of what it has read."""
+        """End the task's input, and freeze the count of what it has read."""
         if self._descriptor is not None:
             self._written_bytes = self.read_bytes
             self._drop_piece()

@@ -76,7 +76,10 @@ class MemoryGuard:
         )
 
     def _furthest(self, now: float, least_bytes: int) -> tuple[Key | None, int]:
-        """Return the task that is furthest past its request, and how far, if all such are `least_bytes` past in all."""
+        """Return the task that is furthest past its request, and by how many bytes.
+
+        The task is None if all tasks together are less than `least_bytes` past their requests.
+        """
         excess, confirmed = {}, set()
         for key, meter in self._meters.items():
             meter.scan(now)

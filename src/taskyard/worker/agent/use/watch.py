@@ -72,7 +72,7 @@ class UseWatch:
         self.cpus.note_end(end)
 
     def hear(self, neighbours: Neighbours) -> None:
-        """Make room for what the other workers on these cores need now."""
+        """Record what the other workers on these cores need now, and move this worker's tasks out of their way."""
         self.cpus.neighbours = neighbours
         self.cpus.apply()
 
