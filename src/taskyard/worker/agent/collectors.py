@@ -146,8 +146,9 @@ class Collectors:
             source = folder.charge.project.version, True
             _note(answer, [end for end in self._recovered_ends if end.source == source])
             self._recovering.remove(folder)
-            for end in [] if self._recovering else self._recovered_ends:
-                self._let_go(end)
+            if not self._recovering:
+                for end in self._recovered_ends:
+                    self._let_go(end)
         used_at = time.monotonic()
         while folder.ends or not (self._is_closing or time.monotonic() - used_at > _IDLE_SECONDS):
             timer = asyncio.get_running_loop().call_later(_FOLLOW_SECONDS, folder.woken.set)
@@ -198,7 +199,11 @@ class Collectors:
         return min(max(answer.scan_seconds * _PAUSE_FACTOR, _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS)
 
     async def _start(self, folder: _Folder) -> None:
-        """Start a folder's collector. If that fails, it has none."""
+        """Start a folder's collector. If that fails, the folder has none.
+
+        uvloop lets the collector inherit the worker's work.lock. If it outlives its supervisor, the next worker
+        therefore waits for its last delivery before reporting any end. A living supervisor kills it with the agent.
+        """
         command, pipe = python_command("taskyard.worker.work_folder", self._options), asyncio.subprocess.PIPE
         folder.process = None
         with suppress(OSError):
