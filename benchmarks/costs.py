@@ -16,7 +16,7 @@ import psutil
 import xxhash
 
 import taskyard
-from benchmarks.measuring import until
+from benchmarks.measuring import timed, until
 from benchmarks.peers import values
 from benchmarks.peers.ways import Calls, square
 from benchmarks.servers import TASKYARD, Server, running
@@ -24,6 +24,7 @@ from benchmarks.servers import TASKYARD, Server, running
 _DISK = Path("/var/tmp")
 _COMMANDS, _CALLS, _SLOTS, _ROUNDS = 20_000, 10_000, 64, 100
 _LARGE_BYTES = 20_000_000
+_OUTPUT_MEGABYTES = 1000
 # The works of the races with values: a title, the work, and how many values are in one round.
 _VALUE_WORKS = (
     ("an array of 10 KB, sent and returned", "echo:array:10000", 2000),
@@ -131,6 +132,17 @@ def _report_sleeps(server: Server) -> None:
     )
 
 
+def _report_output(server: Server) -> None:
+    """Report on a gigabyte of output. The client's share includes that of the `wc` which it writes to."""
+    script = f'"$0" run -- head -c {_OUTPUT_MEGABYTES}MB /dev/zero | wc -c'
+    for _ in range(2):  # the first round warms up
+        server.cli("prune", "--older-than", "0s")
+        before = sum(os.times()[2:4])
+        seconds, spent = _measure(server, partial(timed, ["sh", "-c", script, TASKYARD], server.env))
+        spent.update({"client": sum(os.times()[2:4]) - before})
+    _print_costs("For each MB of output through `run`", _OUTPUT_MEGABYTES, seconds, spent)
+
+
 def _run(server: Server, command: list[str], count: int) -> None:
     server.cli("run", "--array", f"1-{count}", "--", *command)
 
@@ -139,6 +151,7 @@ def main() -> None:
     with running(_DISK) as server:
         _report(server, "For each `true`", _COMMANDS, partial(_run, server, ["true"]))
         _report(server, "For each `echo`", _COMMANDS, partial(_run, server, ["echo", "{}"]))
+        _report_output(server)
     with running(_DISK) as server:
         with taskyard.Executor(client=server.client) as pool:
             _report(server, "For a lone call", _CALLS, lambda n: [pool.submit(square, i).result() for i in range(n)])

@@ -72,17 +72,20 @@ class Forwarder:
                 return
             if receipt.shortcut and (link := input_shortcut.connect(receipt.shortcut)):
                 with link:
-                    self._forward_directly(link)
-                self._is_done = True
-                return
+                    self._is_done = self._forward_directly(link)
+                if self._is_done:
+                    return
             sent = receipt.offset
 
-    def _forward_directly(self, link: socket.socket) -> None:
-        """Answer the requests of a keeper on this machine, until the input ends or the keeper hangs up."""
+    def _forward_directly(self, link: socket.socket) -> bool:
+        """Answer the requests of a keeper on this machine until it hangs up, and return whether it made any."""
         self._begin_to_stay()
+        was_asked = False
         while (offset := input_shortcut.await_request(link)) is not None:
             self._consume_up_to(offset)
             input_shortcut.answer(link, self._next_piece())
+            was_asked = True
+        return was_asked
 
     def _next_piece(self) -> input_shortcut.Piece | None:
         """Wait for input after what has been consumed, and return a copy of it, or None if the input has ended."""

@@ -53,6 +53,13 @@ def _drain_if_single_use(cluster: ClusterState, worker: Worker) -> None:
 
 
 def fill(cluster: ClusterState, allocation: Allocation, count: int) -> None:
+    """Do as `add_tasks`, and count that as a turn of the allocation's group."""
+    add_tasks(cluster, allocation, count)
+    ageing.after_start(cluster, allocation.group)
+    cluster.requeue(allocation.job)
+
+
+def add_tasks(cluster: ClusterState, allocation: Allocation, count: int) -> None:
     """Assign up to `count` ready tasks to the allocation, as `next_for` orders them. No slot is charged."""
     group = allocation.group
     while count > 0 and group.ready:
@@ -66,8 +73,6 @@ def fill(cluster: ClusterState, allocation: Allocation, count: int) -> None:
         allocation.attempts += stop - start
         count -= stop - start
     cluster.changed_allocations[allocation.id] = allocation
-    ageing.after_start(cluster, group)
-    cluster.requeue(group.job)
 
 
 def _unsent(cluster: ClusterState, allocation: Allocation, number: int) -> Assignment:

@@ -41,5 +41,6 @@ def fill_worker(decision: Decision, group: TaskGroup, place: Place) -> int:
         cluster.ledger.charge(allocation, +1)
         count += 1
     if count:
-        assigning.fill(cluster, allocation, count)
+        assigning.add_tasks(cluster, allocation, count)  # they are part of the first one's turn
+        cluster.requeue(group.job)
     return count

@@ -423,6 +423,7 @@ def main() -> None:
     # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise every piece of a large output
     # is copied into fresh pages, and their faults take most of the agent's time.
     bytes(_REUSED_BYTES)
+    os.set_inheritable(int(sys.argv[2]), False)  # a collector that runs as a user must not reach the supervisor
     allow_many_connections()  # tasks keep the supervisor's limit
     try:
         sys.exit(uvloop.run(_run(options_from(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))))

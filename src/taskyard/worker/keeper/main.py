@@ -40,6 +40,7 @@ class Keeper:
         self._launcher = Launcher(options)
         self._confinement = confinement_for(options)
         self._spool = options.spool  # the folder for output, which changes if the keeper switches accounts
+        self._new_recipe = b""  # until it is loaded; the agent sends it once, even if that launch fails early
         self._annex = Annex(options.journal)
         os.setsid()
         tree.become_subreaper()
@@ -84,6 +85,7 @@ class Keeper:
     def _run_attempt(self, launch: Launch) -> End:
         """Take on the submitter's state and account if need be, run one attempt, and return how it ended."""
         started_at = time.time()
+        self._new_recipe = launch.recipe or self._new_recipe
         try:
             if launch.process:
                 switches_account = launch.account is not None
@@ -101,8 +103,9 @@ class Keeper:
     def _prepare(self, launch: Launch) -> Ended | None:
         """Load a new recipe, and make ready what it needs. If that fails or is stopped, return the attempt's end."""
         launcher, preparation = self._launcher, self._preparation
-        if launch.recipe:
-            launcher.load(launch.recipe)
+        if self._new_recipe:
+            launcher.load(self._new_recipe)
+            self._new_recipe = b""
             preparation.begin(launcher.recipe, launch)
         if preparation.pending:
             return preparation.run(launcher.recipe, launch, partial(launcher.variables_so_far, launch), self._spool)

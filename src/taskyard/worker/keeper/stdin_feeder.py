@@ -154,7 +154,12 @@ class StdinFeeder:
 
     def _accept(self, listener: socket.socket) -> None:
         """Take the submitter's connection, and repeat an open request there."""
-        if link := input_shortcut.accept(listener):
+        try:
+            link = input_shortcut.accept(listener)
+        except OSError:  # the input then goes on through the server
+            self._close_shortcut()
+            return
+        if link:
             self._close_shortcut()
             self._link = link
             self._poller.register(link, select.POLLIN)
