@@ -46,7 +46,8 @@ def report_failures(client: Client, job: int) -> None:
     if tasks:
         causes = {task.attempts[-1].cause for task in tasks}
         retry = f"taskyard retry {job}" + "".join(option for cause, option in _RETRY_OPTIONS.items() if cause in causes)
-        lines.append(f"`taskyard logs {job} --failed` shows what went wrong, and `{retry}` tries again.")
+        again = "" if view.spec and view.spec.stdin else f", and `{retry}` tries again"  # input is not kept
+        lines.append(f"`taskyard logs {job} --failed` shows what went wrong{again}.")
     if State.SKIPPED in view.counts and (parent := skipping_parent(view)) and parent.state in UNSUCCESSFUL:
         cause = f"Tasks were skipped because of job {parent.job}, which ended as {parent.state}"
         lines.append(f"{cause}. `taskyard retry {parent.job}` tries it again.")

@@ -60,6 +60,19 @@ def test_much_input_for_a_task_on_the_same_machine_passes_the_server_by(yard):
     assert run.wait(60) == 0
 
 
+@pytest.mark.parametrize("size", [1000, 3_000_000])
+def test_ctrl_c_on_a_pipeline_does_not_pass_for_the_end_of_the_input(shared, size):
+    line = f"{{ head -c {size} /dev/zero; exec sleep 60; }} | taskyard run --shell 'cat > part && touch whole'"
+    part = shared.dir / "part"
+    with subprocess.Popen(["bash", "-c", line], env=shared.env, cwd=shared.dir, start_new_session=True) as pipeline:
+        try:
+            until(lambda: part.exists() and part.stat().st_size == size)
+        finally:
+            os.killpg(pipeline.pid, signal.SIGINT)
+    assert shared.client.job("last").wait(60) == "cancelled"
+    assert not (shared.dir / "whole").exists()
+
+
 def test_a_socket_is_treated_like_a_pipe(shared):
     ours, theirs = socket.socketpair()
     with ours, theirs:

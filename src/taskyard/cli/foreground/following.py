@@ -2,7 +2,10 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from taskyard.cli.commands.code import fetch_after_run
 from taskyard.cli.describing import describe_cancel, report_failures, report_remarks
@@ -19,6 +22,8 @@ from taskyard.model.api import OutputQuery, Progress
 from taskyard.model.command.spec import JobSpec, indexes_of, item_source
 from taskyard.model.reporting.describing import last_outcome
 from taskyard.model.states import Cause, State
+
+_RESEND_SECONDS = 0.05  # a signal that comes just before the main thread blocks does not wake it
 
 
 def _is_single(spec: JobSpec) -> bool:
@@ -46,8 +51,23 @@ class _Interrupts:
         self.count = 0
         self.passed_on = False  # the server has been asked to cancel
         self.pacer = Pacer()  # woken by a press
+        self._handled = SimpleQueue[None]()  # gets an entry for each signal with which `has_come` checks
+        signal.signal(signal.SIGINT, self._handle)
+        signal.signal(signal.SIGURG, lambda *_: self._handled.put(None))
 
-    def handle(self, number: int, frame: object) -> None:
+    def has_come(self) -> bool:
+        """Return whether Ctrl-C has been pressed, even if its handler has yet to run. This is for other threads.
+
+        It waits until the main thread has handled a later signal, since handlers run in the order of their numbers.
+        """
+        self._handled = SimpleQueue()
+        while True:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+            with suppress(Empty):
+                self._handled.get(timeout=_RESEND_SECONDS)
+                return self.count > 0
+
+    def _handle(self, number: int, frame: object) -> None:
         self.count += 1
         if self.count > 1:
             raise KeyboardInterrupt
@@ -57,10 +77,9 @@ class _Interrupts:
 def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_order: bool, tag: bool = False) -> int:
     """Submit a job, print its output until it ends, and return the exit status. Ctrl-C cancels the job."""
     interrupts = _Interrupts()
-    signal.signal(signal.SIGINT, interrupts.handle)
     job = submit(spec)
     source = standard_input() if spec.stdin else None
-    forwarder = Forwarder(job, source, interrupts.pacer.wake) if source else None
+    forwarder = Forwarder(job, source, interrupts.pacer.wake, interrupts.has_come) if source else None
     try:
         progress, transcript = _follow(job, spec, interrupts, forwarder, keep_order=keep_order, tag=tag)
     except BrokenPipeError:  # as in `run -- yes | head`, which must end

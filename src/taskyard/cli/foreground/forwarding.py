@@ -20,8 +20,12 @@ class Forwarder:
     It sends copies, and consumes the input only when the server's receipts say that the task has read it.
     """
 
-    def __init__(self, job: Job, source: Source, on_problem: Callable[[], None]) -> None:
+    def __init__(
+        self, job: Job, source: Source, on_problem: Callable[[], None], is_interrupted: Callable[[], bool]
+    ) -> None:
+        """Begin to forward. Once `is_interrupted`, the end is withheld, since Ctrl-C also ends the input's writer."""
         self._job, self._source, self._on_problem = job, source, on_problem
+        self._is_interrupted = is_interrupted
         self._lock = threading.Lock()  # for the source and the two counts
         self._offered_bytes = self._consumed_bytes = 0
         self.problem: str | None = None  # why it gave up; the task must then not go on with part of its input
@@ -59,6 +63,8 @@ class Forwarder:
                 sent = max(sent, consumed)
                 data, end = self._source.peek(sent - consumed)
                 self._offered_bytes = max(self._offered_bytes, sent + len(data))
+            if end and self._is_interrupted():
+                return
             chunk = InputChunk(offset=sent, data=data, end=end, wait=IDLE_SECONDS)
             if not data and not end:
                 if sent == consumed:
@@ -83,8 +89,10 @@ class Forwarder:
         was_asked = False
         while (offset := input_shortcut.await_request(link)) is not None:
             self._consume_up_to(offset)
-            input_shortcut.answer(link, self._next_piece())
-            was_asked = True
+            piece, was_asked = self._next_piece(), True
+            if piece is None and self._is_interrupted():
+                break
+            input_shortcut.answer(link, piece)
         return was_asked
 
     def _next_piece(self) -> input_shortcut.Piece | None:
