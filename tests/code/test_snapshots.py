@@ -100,6 +100,24 @@ def test_a_task_whose_files_cannot_be_delivered_fails_and_says_where_they_are(pr
     assert Path(detail(job).rpartition(" ")[2], "out/a").read_text() == "kept\n"
 
 
+def test_a_failed_delivery_is_journalled_before_the_server_hears_of_it(rig, tmp_path):
+    """Otherwise the next agent would report a success, once the folder's collector had gone."""
+    rig.start(worker=False).add_worker("here")
+    project, gate = Project(rig, tmp_path / "project"), tmp_path / "gate"
+    project.write({"notes": ""})
+    script = f"until [ -e {gate} ]; do sleep 0.01; done; mkdir out; echo a > out/a; echo > {tmp_path}/./project/out"
+    job, server = project.submit(shell=script, snapshot=True), rig.server_pid
+    until(lambda: job.show().state == "running")
+    os.kill(server, signal.SIGSTOP)
+    try:
+        gate.touch()
+        (journal,) = Path(rig.home.path).glob("**/journal")
+        until(lambda: b"could not be delivered" in journal.read_bytes(), "the journal to have the failure")
+    finally:
+        os.kill(server, signal.SIGCONT)
+    assert job.wait() == "failed"
+
+
 FINDER = """
 import importlib.util, sys
 class Finder:

@@ -12,6 +12,7 @@ from tests.soak.standing import SCHEDULE_SECONDS
 
 _MOST_RERUNS = 3
 _WORKER_DEATHS = {"agent killed", "supervisor killed", "whole worker killed"}
+_UNHEARD_SECONDS = 120  # for which faults in a row may keep an end from the server
 _AFTERMATH_SECONDS = 10  # in which a full disk or a killed runner may still fail a task
 
 
@@ -138,6 +139,11 @@ class Audit:
         times = [start.at for start in starts]
         return self._struck({"link cut until lost"}, min(times), max(times))
 
+    def _was_written_off(self, record):
+        """Whether its worker was cut off until it counted as lost, while the server had yet to hear of its end."""
+        ended = record.ended_at - self._boot if record.ended_at else work.now()
+        return self._struck({"link cut until lost"}, ended - _AFTERMATH_SECONDS, ended + _UNHEARD_SECONDS)
+
     def _was_struck(self, start, record):
         """Its keeper was killed, or its worker was while the attempt had no recorded end."""
         ended = record.ended_at - self._boot if record.ended_at else work.now()
@@ -154,7 +160,8 @@ class Audit:
         kinds = {"runner killed"} if "signal 9" in record.detail else {"worker's disk filled"}
         is_for_space = record.cause == "disk-full" or "the server's disk" in record.detail
         is_refused = is_for_space and self._struck({"server's disk filled"}, first, last)
-        return is_refused or self._struck(kinds, first, last, record.worker)
+        is_too_late = "credential ended" in record.detail and self._struck({"link cut until lost"}, first, work.now())
+        return is_refused or is_too_late or self._struck(kinds, first, last, record.worker)
 
     def _load_may_have_failed(self, job, since):
         context = self._jobs.get(job.spec.python and job.spec.python.context)
@@ -186,6 +193,9 @@ class Audit:
                 is_fine = self._load_may_have_failed(job, last.ended_at if last else job.submitted_at)
             elif task.state == "skipped":
                 is_fine = order and order.after and self._jobs[order.after].state != "succeeded"
-            else:  # a `map` that raises cancels the rest of its calls
-                is_fine = task.state == "cancelled" and order and (order.cancelled or order.kind == "map")
+            else:  # a `map` that raises cancels the rest of its calls, and a lost call is cancelled as its job closes
+                was_lost = last and job.spec.python and self._was_written_off(last)
+                is_fine = task.state == "cancelled" and (
+                    was_lost or (order and (order.cancelled or order.kind == "map"))
+                )
             self._require(is_fine, f"job {job.id} ({job.name}) has a task that nothing accounts for: {task}")

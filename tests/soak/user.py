@@ -99,10 +99,13 @@ class User:
         order.job = job.id
         self.note(order)
         if until_answered(job.wait) == "succeeded":
-            until_answered(job.fetch, folder=project)  # from the worker that has no shared files
+            fetched = until_answered(job.fetch, folder=project)  # from the worker that has no shared files
             for number in range(order.size):
                 copy = project / f"copy-{order.tag}-{number}"
-                _judge(order, number, copy.exists() and copy.read_text() == order.tag)
+                found = copy.read_text() if copy.exists() else None
+                _judge(order, number, found == order.tag)
+                if found != order.tag:
+                    order.wrong.append(f"its file has {found!r}, after {fetched} and {until_answered(job.show).tasks}")
                 copy.unlink(missing_ok=True)
 
     def keep(self, kind):

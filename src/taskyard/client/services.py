@@ -135,7 +135,8 @@ class ServiceClient(StreamRequests):
                 problem = view.problem if view and view.problem else f"job {job} has ended"
                 raise TaskyardError(f"service {name} did not start: {problem}{self._last_output(job)}")
             own = [each.state for each in view.replicas if each.task.startswith(f"{job}.")]
-            if view.state == "idle" or own.count("ready") >= max(view.min_replicas, 1):
+            is_alone = own.count("ready") == sum(each.state == "ready" for each in view.replicas)  # no old one serves
+            if view.state == "idle" or (own.count("ready") >= max(view.min_replicas, 1) and is_alone):
                 return view
             if view.problem:
                 if not view.has_taken_over:  # or else it may be serving, and what it replaced may be gone

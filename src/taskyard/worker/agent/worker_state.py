@@ -71,6 +71,10 @@ class WorkerState:
             self.outbox.awaiting_files.update(self.journal.ends)
 
     def _on_files_delivered(self, end: wire.Ended) -> None:
+        """Allow an end to be reported. If its delivery has failed it, first save that for the agent after a crash."""
+        if end.cause is Cause.DISK_FULL:
+            self.journal.close()  # for a rewrite, since only an attempt's first end counts
+            self.write_journal([])
         self.outbox.files_delivered(end.key)
         self.on_news(0)
 
