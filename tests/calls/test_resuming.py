@@ -26,6 +26,9 @@ SCALE = 2
 class Cell:
     number: int
 
+    def doubled(self):
+        return 2 * self.number
+
 def note(label):
     with open("ran", "a") as file:
         print(label, file=file)

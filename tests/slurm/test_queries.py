@@ -140,11 +140,10 @@ def test_accounting_filters_and_what_squeue_forgets(lab, ask, monkeypatch):
     assert (ids("-sR"), ids("-sR", "-Snow-1hour"), ids("-sF", "-Snow-1hour", "-Enow-30min")) == ("", "1 2", "")
     assert ask("sacct", "-DnPj1", "-o", "State,Restarts,NodeList") == ["REQUEUED|0|box", "COMPLETED|1|box"]
     end, _ = ask("sacct", "-nPj1,2", "-o", "End")
-    assert ask("sacct", "-nPj2,3,4", "-o", "Eligible,Comment") == [
-        f"{end}|a b",
-        "Unknown|",
-        "2040-03-01T00:00:00|",
-    ]
+    first, *others = ask("sacct", "-nPj2,3,4", "-o", "Eligible,Comment")
+    assert others == ["Unknown|", "2040-03-01T00:00:00|"]
+    (start,) = ask("sacct", "-nPXj2", "-o", "Start")
+    assert f"{end}|a b" <= first <= f"{start}|a b"  # the server hears of an end a moment later
     assert ask("sacct", "-Bnj2")[-1] == "exit 2" and f"HOME={lab.env['HOME']}" in ask("sacct", "--env-vars", "-j2")
     assert ask("squeue", "--only-job-state", "-h", "-t", "all", "-j", "2", "-o", "%i %t") == ["2 F"]
     assert ask("squeue", "--start", "-ho", "%i %S") == ["4 2040-03-01T00:00:00", "3_[1-3] N/A"]

@@ -47,7 +47,7 @@ def test_a_known_load_is_reported_everywhere_and_its_history_outlives_a_restart(
     assert "of 2 CPUs" in yard.cli("show", job).stdout
     (task,) = yard.client.running().tasks
     assert (task.job, task.asked.cpus, task.asked.mem_bytes) == (job.id, 2, 2**30)
-    assert not yard.client.running(RunningQuery(user="nobody")).tasks
+    assert not yard.client.running(RunningQuery(user="someone-else")).tasks
     (row,) = yard.client.usage().rows
     for use in (task.usage, row.usage, yard.worker().usage):
         assert is_near(use.mem_bytes, 205 * MIB)

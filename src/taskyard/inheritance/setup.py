@@ -139,6 +139,10 @@ class Heir:
             settings.adopt_interpreter(setup.interpreter)
         self._configure_logging(setup)
         self._watched.clear()
+        if setup.modules and setup.variables and self._updater is None:
+            from taskyard.inheritance.variables import Updater  # while nothing that it imports is watched
+
+            self._updater = Updater()
         self._watched.update(setup.libraries, setup.modules)
         for name in self._watched & sys.modules.keys():
             self._on_import(sys.modules[name])
@@ -185,9 +189,6 @@ class Heir:
         if name in setup.libraries and self._libraries.get(name) != setup.libraries[name]:
             self._libraries[name] = setup.libraries[name]
             settings.adopt_library(module, setup.libraries[name])
-        if name in setup.modules and setup.variables:
-            from taskyard.inheritance.variables import Updater
-
-            self._updater = self._updater or Updater()
+        if name in setup.modules and setup.variables and self._updater:
             with script.only_adding():
                 self._updater.update(module, setup.variables)

@@ -38,6 +38,13 @@ class FutureWithDispatch(concurrent.futures.Future[T]):
     def _dispatch_callbacks(self, run_all: Callable[[], None]) -> None:
         run_all()
 
+    def _get_snapshot(self) -> tuple[bool, bool, T | None, BaseException | None]:
+        # From Python 3.15 on, asyncio reads a future through this. The original would bypass a subclass's `result`.
+        if not (is_done := self.done()) or self.cancelled():
+            return is_done, is_done, None, None
+        error = self.exception()
+        return True, False, self.result() if error is None else None, error
+
     def _invoke_callbacks(self) -> None:
         # The future is done by now, so the list is final: `add_done_callback` calls a later callback itself.
         if self._done_callbacks:  # type: ignore[attr-defined]

@@ -42,3 +42,10 @@ def replace_warning_filters(filters: list[object]) -> None:
 
     warnings.resetwarnings()
     warnings.filters.extend(filters)  # type: ignore[attr-defined]
+
+
+def drop_class_line(kind: type, attributes: dict[str, object]) -> None:
+    """Remove from a copy of a class's attributes all that says on which line the class was defined."""
+    attributes.pop("__firstlineno__", None)
+    if attributes.pop("__classdictcell__", None):  # a named tuple's annotations reach its first namespace through this
+        attributes["__annotate_func__"] = repr(kind.__annotations__)

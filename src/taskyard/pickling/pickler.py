@@ -250,6 +250,11 @@ def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> obje
     return functools.lru_cache(**parameters)(function)
 
 
+def _partial_method(function: Any, arguments: tuple[object, ...], keywords: dict[str, object]) -> object:
+    """Make a `partialmethod` again, when one is unpickled."""
+    return functools.partialmethod(function, *arguments, **keywords)
+
+
 def _register_all(function: Any, registry: dict[type, Callable[..., object]]) -> None:
     """Restore the implementations of a `singledispatch` function, when it is unpickled."""
     for kind, implementation in registry.items():
@@ -286,6 +291,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if reduced is NotImplemented and str(value.__module__).partition(".")[0] in _DATA_LIBRARIES:
                 _sent_by_name[id(value)] = value
             return reduced
+        if kind is types.CodeType and self._purpose is Purpose.NAME:  # a class keeps its name when its lines move
+            value = value.replace(co_firstlineno=1, co_linetable=b"")
         if kind is types.CodeType and os.path.isfile(value.co_filename):  # a traceback must name the script
             return layout.code_with_its_file(value)
         if self._reducer and (reduction := self._reducer(value)):
@@ -310,6 +317,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters()), attributes
         if kind in _MADE_ANEW and self._purpose is Purpose.NAME:
             return str, (kind.__name__,)
+        if kind is functools.partialmethod:  # from Python 3.14 on, it cannot be made without its function
+            return _partial_method, (value.func, value.args, value.keywords)
         if kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}
         if reduction := reduce_read_only(value) or reduce_tensor(value):
@@ -361,6 +370,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return classes.find, (_name_of(kind),)
         attributes = layout.class_attributes(whole.state)
         attributes.pop("__slotnames__", None)  # a cache, which appears once an instance has been pickled
+        if self._purpose is Purpose.NAME:
+            interpreter.drop_class_line(kind, attributes)
         members, member_attributes = None, {}
         if issubclass(kind, enum.Enum):
             members = {name: member.value for name, member in kind.__members__.items()}  # with their aliases
@@ -390,6 +401,7 @@ _SPECIAL_NAMES = frozenset(
         "ParamSpec",
         _CACHE_WRAPPER.__name__,
         "cached_property",
+        "partialmethod",
         "Connection",
         "ndarray",
         "Tensor",

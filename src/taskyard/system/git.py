@@ -13,6 +13,7 @@ from math import inf
 
 from taskyard.model.errors import TaskyardError
 from taskyard.model.text import from_bytes, printable
+from taskyard.system import memory_files
 
 _MOST_HASHED_BYTES = 16 * 1024 * 1024  # a larger edited file is known by its size and time
 _SUBMODULE = b"160000"
@@ -38,7 +39,7 @@ class Git:
         environment = {name: value for name, value in os.environb.items() if name not in _LOCATIONS}
         command = ["git", "--no-optional-locks", "-C", root, *arguments]
         self._output, writing = os.pipe()
-        self._errors = os.memfd_create("git")
+        self._errors = memory_files.create()
         streams = [(os.POSIX_SPAWN_DUP2, writing, 1), (os.POSIX_SPAWN_DUP2, self._errors, 2)]
         self._pid: int | None = None  # None once it has been reaped
         try:

@@ -53,8 +53,10 @@ def _refuse(*arguments: object, **keywords: object) -> NoReturn:
 
 def explain(error: BaseException) -> None:
     """Add advice to the error with which `pdb.set_trace()` ends when it finds no input."""
-    if (bdb := sys.modules.get("bdb")) and isinstance(error, bdb.BdbQuit):
-        error.add_note(_NO_DEBUGGER)
+    if (bdb := sys.modules.get("bdb")) and isinstance(error, bdb.BdbQuit | SystemExit):
+        modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+        if modules & {"bdb", "pdb"}:
+            error.add_note(_NO_DEBUGGER)
 
 
 def describe_arguments(arguments: tuple[object, ...]) -> str:

@@ -1,6 +1,9 @@
 """The executor that the scripts in this folder use. The test chooses it with the variable POOL."""
 
+import multiprocessing
 import os
+
+multiprocessing.set_start_method("fork", force=True)  # the default before Python 3.14, which the scripts rely on
 
 if os.environ["POOL"] == "taskyard":
     from taskyard import Executor as Pool

@@ -107,7 +107,7 @@ def test_use_holders_and_idle_gpus_are_shown_at_any_width_and_printed_once(rig):
         printed = rig.cli("top", "--once").stdout
         assert printed.startswith("1 running, 1 waiting, 4/8 CPUs held, 1/2 GPUs held, 1 free\n")
         assert all(words in printed for words in ("1.5/4", "2G/8G", f"idle for 12m: job {job}", "workers are busy"))
-        assert rig.json("top", "--user", "nobody")["waiting"] == {"jobs": [], "total": 0}
+        assert rig.json("top", "--user", "someone-else")["waiting"] == {"jobs": [], "total": 0}
         with closing(Top(rig, 160)) as top:
             box.measure(Figures(1.5, 2 * GIB, 0, GIB), {"0": 720})
             top.line_with("a-long-name-" * 5, "default", "1.5/4", "2G/8G", "idle", "1G/16G")

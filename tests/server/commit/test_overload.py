@@ -12,7 +12,7 @@ import pytest
 from benchmarks.crowd import crowd
 from benchmarks.measuring import Plan
 from taskyard.model.reporting.use import RunningQuery
-from taskyard.server.commit.inbox import Inbox
+from taskyard.server.commit.inbox import Action, Inbox
 from taskyard.server.http import tls_listener
 from tests.rig import until
 
@@ -23,12 +23,21 @@ def test_a_request_passes_the_reports_that_do_not_fit_into_a_turn():
     inbox = Inbox()
     for number in range(100):
         inbox.add_from_worker(number, lambda: 1000)
-    inbox.add("request")
+    inbox.add(request := Action(print))
     turns = []
     while inbox:
         turns.append(inbox.take())
-    assert turns[0][-1] == "request" and len(turns[0]) < 10
-    assert [handler for turn in turns for handler in turn if handler != "request"] == list(range(100))
+    assert turns[0][-1] is request and len(turns[0]) < 10
+    assert [handler for turn in turns for handler in turn if handler is not request] == list(range(100))
+
+
+def test_a_turn_in_which_a_worker_joins_takes_fewer_reports():
+    inbox = Inbox()
+    for number in range(1000):
+        inbox.add_from_worker(number, lambda: 10)
+    usual = len(inbox.take())
+    inbox.add(Action(print, hang_up=print))
+    assert 1 < len(inbox.take()) < usual / 5
 
 
 def test_a_peer_that_gave_up_before_it_was_accepted_gets_no_handshake():

@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 
 from taskyard.model.limits import MAX_INPUT_BYTES
-from taskyard.system import pipes
+from taskyard.system import memory_files, pipes
 from taskyard.transport.input_shortcut import Piece
 
 _STDIN = 0
@@ -32,7 +32,7 @@ class Source(ABC):
         """Return the first piece in a descriptor of its own, or None if there is no input now."""
         if not (data := self.peek(0)[0]):
             return None
-        descriptor = os.memfd_create("input")
+        descriptor = memory_files.create()
         return Piece(descriptor, os.pwrite(descriptor, data, 0))
 
 

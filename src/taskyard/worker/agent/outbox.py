@@ -10,7 +10,7 @@ from taskyard.worker.agent.local_queue import Returned
 
 _PIECE_BYTES = 1024 * 1024
 _REPORT_BYTES = 4 * _PIECE_BYTES
-_WINDOW_BYTES = 4 * _REPORT_BYTES  # of output and values that are sent and not acknowledged
+_WINDOW_BYTES = 2 * _REPORT_BYTES  # of output and values that are sent and not acknowledged
 _MOST_ENDS = 5000  # in one report
 
 

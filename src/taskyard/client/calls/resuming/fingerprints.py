@@ -80,14 +80,12 @@ class _Fingerprinter(pickler.Pickler):
         return ["code", code.co_code, code.co_exceptiontable, code.co_consts, signature, variables, read]
 
     def reducer_override(self, value: Any) -> object:
-        """Reduce as usual, but leave out a class's line, and the docstring that a dataclass makes of its defaults."""
+        """Reduce as usual, but leave out the docstring that a dataclass makes of its defaults."""
         self.modules.add(_module_of(value))
         reduction = super().reducer_override(value)
-        if isinstance(value, type) and isinstance(reduction, tuple) and reduction[0] is classes.find_or_make:
-            attributes = class_attributes(reduction[2][1])
-            attributes.pop("__firstlineno__", None)
-            if dataclasses.is_dataclass(value):
-                attributes.pop("__doc__", None)
+        is_dataclass = isinstance(value, type) and dataclasses.is_dataclass(value)
+        if is_dataclass and isinstance(reduction, tuple) and reduction[0] is classes.find_or_make:
+            class_attributes(reduction[2][1]).pop("__doc__", None)
         return reduction
 
 
