@@ -44,11 +44,11 @@ def test_2_gb_of_output_behind_a_stalled_reader_stay_out_of_memory_and_come_back
         hasty.stdout.close()
         assert hasty.stderr.read() == b""
 
-    for _ in range(copies - 1):
+    for _ in range(copies - 4):  # the rest does not fit into the pipe, so the reader is still alive
         assert stalled.stdout.read(len(block)) == block
     peaks = [memory(pid, "VmHWM") for pid in (yard.server_pid, yard.agent_pid(yard.worker().pid), stalled.pid)]
     print([peak // MIB for peak in peaks])
     assert max(peaks) < 250 * MIB
-    assert stalled.stdout.read() == block
+    assert stalled.stdout.read() == block * 4
     assert stalled.wait(60) == 0
     assert yard.client.prune("0s") == 1
