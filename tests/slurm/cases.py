@@ -153,7 +153,9 @@ ALIKE = {
     " scontrol upd JobName=mine Nice=4; squeue -h -j $j -o '%x %d %y'; scontrol update job $j Features=a100;"
     " scontrol update job $j ExcNodeList= Features=; squeue -h -j $j -o '%x %f'; scontrol release JobName=mine;"
     " true",  # on a busy machine Slurm's release can exit with 1 although it has worked, as the job's end shows
-    "suspend and resume": f"j=$({_SLEEPER}); await up; running $j; h=$({_HELD});"
+    # Its job ignores TERM, since Slurm sends KILL alone if the node has yet to carry out the last `resume`.
+    "suspend and resume": "j=$(sbatch --parsable -o /dev/null --wrap 'trap \"\" TERM; touch up; exec sleep 300');"
+    f" await up; running $j; h=$({_HELD});"
     " for line in 'resume j' 'suspend h' 'resume h' 'suspend j' 'suspend j' 'release j'; do"
     " set -- $line; scontrol $1 ${!2} 2> /dev/null; echo $line $?; done;"
     " squeue -h -j $j,$h -o '%i %t %T %R'; squeue -h -j $j -t S -o %i; squeue -h -s -j $j -o %i;"
