@@ -53,7 +53,7 @@ def _drain_if_single_use(cluster: ClusterState, worker: Worker) -> None:
 
 
 def fill(cluster: ClusterState, allocation: Allocation, count: int) -> None:
-    """Do as `add_tasks`, and count that as a turn of the allocation's group."""
+    """Assign up to `count` ready tasks to the allocation, and count that as a turn of its group."""
     add_tasks(cluster, allocation, count)
     ageing.after_start(cluster, allocation.group)
     cluster.requeue(allocation.job)
