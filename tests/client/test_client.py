@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import taskyard
-from taskyard.client.surroundings import directory, environment
+from taskyard.client.submission.surroundings import directory, environment
 
 
 def test_a_client_starts_the_server_once_for_all_its_threads(rig, monkeypatch, capsys):

@@ -47,7 +47,7 @@ class Project:
 
     def submit(self, command=None, *, folder="", **options):
         """Submit through the Python client, as if the project or one of its folders were the current directory."""
-        from taskyard.client.specs import job_spec
+        from taskyard.client.submission.specs import job_spec
 
         options["env"] = {"TASKYARD_HOME": self.rig.home.path, "PYTHONDONTWRITEBYTECODE": "1"} | options.get("env", {})
         spec = job_spec(command, {"on": "here", "cwd": self.root / folder} | options)

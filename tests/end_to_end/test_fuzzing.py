@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskyard.cli.items.itemfiles import read_table
-from taskyard.client.requirements import read_environment
-from taskyard.client.specs import Options, job_spec, with_defaults
+from taskyard.client.submission.requirements import read_environment
+from taskyard.client.submission.specs import Options, job_spec, with_defaults
 from taskyard.model.addressing import selectors
 from taskyard.model.code import packs
 from taskyard.model.command import grid, service, spec_checks

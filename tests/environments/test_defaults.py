@@ -5,8 +5,8 @@ import os
 import pytest
 
 import taskyard
-from taskyard.client.project import merge
-from taskyard.client.specs import CallOptions, with_defaults
+from taskyard.client.submission.project import merge
+from taskyard.client.submission.specs import CallOptions, with_defaults
 from taskyard.model.errors import BadInput
 from tests.rig import needs
 

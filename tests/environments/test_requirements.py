@@ -8,7 +8,7 @@ import pytest
 from uv import find_uv_bin
 
 import taskyard
-from taskyard.client.requirements import read_environment
+from taskyard.client.submission.requirements import read_environment
 from taskyard.model.errors import BadInput, TooLarge
 from tests.rig import is_alive, until
 from tests.wheels import make_project, make_wheel

@@ -95,7 +95,7 @@ def test_waiting_never_stops_a_service_that_has_worked(yard):
 
 
 def test_waiting_says_what_it_waits_for(yard, capsys, monkeypatch):
-    monkeypatch.setattr("taskyard.client.services._SILENT_SECONDS", 0)
+    monkeypatch.setattr("taskyard.client.requests.services._SILENT_SECONDS", 0)
     job = start(yard, command=["sleep", "600"], wait=False).id
     until(lambda: yard.client.service("web").state == "starting")
     with pytest.raises(TimeoutError, match=f"does not answer yet at .PORT.*taskyard logs {job}"):

@@ -104,7 +104,7 @@ def test_after_downtime_one_run_is_made_up_and_the_rhythm_stays():
 
 
 SPEC = """
-from taskyard.client.specs import job_spec
+from taskyard.client.submission.specs import job_spec
 spec = job_spec(["true"], {"begin": "2027-07-01 22:00"} | eval(input()))
 print(spec.begin, spec.timezone)
 """

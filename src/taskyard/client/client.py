@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from taskyard.client.calendar import CalendarRequests
-from taskyard.client.services import ServiceClient
-from taskyard.client.specs import Id, JobId, Options, Text, UpdateOptions, job_spec, with_defaults
-from taskyard.client.unattended import UnattendedRequests
+from taskyard.client.requests.calendar import CalendarRequests
+from taskyard.client.requests.services import ServiceClient
+from taskyard.client.requests.unattended import UnattendedRequests
+from taskyard.client.submission.specs import Id, JobId, Options, Text, UpdateOptions, job_spec, with_defaults
 from taskyard.model import api
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.states import State, job_state
@@ -71,7 +71,7 @@ class Client(CalendarRequests, UnattendedRequests, ServiceClient):
         `command` and the options of `submit` replace the old job's. `after=[]` drops its dependencies. The new job
         takes the project as it is now, or with `same_code` the old job's stored snapshot.
         """
-        from taskyard.client.resubmitting import revised
+        from taskyard.client.submission.resubmitting import revised
 
         spec, notices = revised(self.submission(id), command, changes, same_code=same_code)
         job = self.submit_spec(spec)

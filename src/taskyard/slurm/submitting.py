@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from taskyard.client import BadInput, Client, Job, surroundings
-from taskyard.client.specs import job_spec
+from taskyard.client import BadInput, Client, Job
+from taskyard.client.submission import surroundings
+from taskyard.client.submission.specs import job_spec
 from taskyard.model.command.launch_placeholders import literal
 from taskyard.model.command.spec import JobSpec, about
 from taskyard.model.configuration.settings import DEFAULT_QUEUE

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from itertools import groupby
 
-from taskyard.client import surroundings
+from taskyard.client.submission import surroundings
 from taskyard.model.command.launch_placeholders import literal
 from taskyard.model.errors import BadInput
 from taskyard.model.text import quoted

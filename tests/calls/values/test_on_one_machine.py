@@ -127,7 +127,7 @@ def test_log_records_come_with_a_stored_result(shared, caplog, records):
 def test_a_client_that_is_killed_before_its_calls_are_saved_leaves_no_file(bare):
     program = bare.start("""
         import os, signal, taskyard
-        from taskyard.client.websocket import WebSocket
+        from taskyard.client.calls.websocket import WebSocket
         pool = taskyard.Executor()
         assert pool.submit(len, b"").task
         WebSocket.send = lambda link, message: os.kill(os.getpid(), signal.SIGSTOP)

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from taskyard import BadInput
-from taskyard.client.specs import job_spec
+from taskyard.client.submission.specs import job_spec
 from taskyard.model.command.placeholders import command_lines
 from taskyard.model.command.spec import indexes_of
 from taskyard.model.command.spec_checks import check

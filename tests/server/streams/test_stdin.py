@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from taskyard.client.specs import job_spec
+from taskyard.client.submission.specs import job_spec
 from taskyard.model.api import InputChunk
 from taskyard.model.errors import BadInput, TaskyardError
 from tests.rig import kill, until

@@ -9,7 +9,7 @@ from taskyard.cli.options import NeedsSeparator, json_option
 from taskyard.cli.selecting import selects_jobs
 from taskyard.cli.terminal import notify
 from taskyard.client import BadInput, Client, JobFilter
-from taskyard.client.resubmitting import DEPENDENCIES, revised
+from taskyard.client.submission.resubmitting import DEPENDENCIES, revised
 
 # A project's defaults are already in the old job.
 _OF_SUBMIT: list[click.Parameter] = [

@@ -11,7 +11,7 @@ from taskyard.cli.commands.web import loopback_listener
 from taskyard.cli.options import LISTED, NUMBER, Bounded, NeedsSeparator, Option, Sectioned, json_option
 from taskyard.cli.terminal import notify, print_json, print_table
 from taskyard.client import Client
-from taskyard.client.services import service_spec
+from taskyard.client.requests.services import service_spec
 from taskyard.model.command.service import NOT_FOR_SERVICES
 from taskyard.model.errors import BadInput, Forbidden, TaskyardError
 from taskyard.model.messages import tunnels

@@ -24,7 +24,7 @@ from taskyard.cli.options import (
 )
 from taskyard.cli.terminal import notify, print_json, say, say_sentences
 from taskyard.client import Client, Job
-from taskyard.client.specs import job_spec, with_defaults
+from taskyard.client.submission.specs import job_spec, with_defaults
 from taskyard.model.command.recipe import Window
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.command.spec_checks import check

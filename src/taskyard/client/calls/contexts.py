@@ -10,12 +10,12 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 import msgspec
 
 from taskyard import pickling
-from taskyard.client.base_client import BaseClient
 from taskyard.client.calls import leases
 from taskyard.client.calls.packing import ContextRef, ReplicaOptions
 from taskyard.client.calls.session import session_of
 from taskyard.client.code.capturing import Capture
-from taskyard.client.specs import job_spec
+from taskyard.client.requests.base import BaseClient
+from taskyard.client.submission.specs import job_spec
 from taskyard.inheritance.settings import interpreter_flags
 from taskyard.inheritance.setup import origin_of
 from taskyard.model.calls import PythonSpec, ReplicaSpec

@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from taskyard.client.base_client import BaseClient
 from taskyard.client.calls import contexts, leases, packing
 from taskyard.client.calls.call_jobs import values_of
 from taskyard.client.calls.session import session_of
-from taskyard.client.specs import CallOptions, JobId, job_spec, with_defaults
+from taskyard.client.requests.base import BaseClient
+from taskyard.client.submission.specs import CallOptions, JobId, job_spec, with_defaults
 from taskyard.inheritance import setup
 from taskyard.model import api
 from taskyard.model.calls import Results

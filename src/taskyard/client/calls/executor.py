@@ -22,7 +22,7 @@ from taskyard.client.calls.packing import Needs
 from taskyard.client.calls.resuming import fingerprints
 from taskyard.client.client import Client
 from taskyard.client.code.capturing import Capture
-from taskyard.client.specs import CallOptions, job_spec, with_defaults
+from taskyard.client.submission.specs import CallOptions, job_spec, with_defaults
 from taskyard.inheritance.settings import HASH_SEED
 from taskyard.internals.dask import SizedForDask
 from taskyard.model.call_graph import MOST_NAME_CHARACTERS

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from taskyard.client.base_client import BaseClient
+from taskyard.client.requests.base import BaseClient
 from taskyard.model.call_graph import MOST_RELEASES, RENEWAL_SECONDS, Release
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.text import encode_json

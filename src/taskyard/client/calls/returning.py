@@ -2,7 +2,7 @@
 
 import sys
 
-from taskyard.client.base_client import BaseClient
+from taskyard.client.requests.base import BaseClient
 from taskyard.model.errors import TaskyardError
 
 _JOBS_AT_ONCE = 1000

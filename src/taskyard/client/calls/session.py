@@ -10,12 +10,12 @@ from typing import TypeVar
 from msgspec import msgpack
 from websockets.exceptions import WebSocketException
 
-from taskyard.client.base_client import BaseClient
 from taskyard.client.calls import linking, packing
 from taskyard.client.calls.held_results import HeldResults
 from taskyard.client.calls.segments import ArgumentWriter, Segment
 from taskyard.client.calls.streams import Stream
-from taskyard.client.websocket import WebSocket
+from taskyard.client.calls.websocket import WebSocket
+from taskyard.client.requests.base import BaseClient
 from taskyard.internals.futures import Condition
 from taskyard.model import calls as wire
 from taskyard.model.errors import NotFound, TaskyardError, Unavailable

@@ -195,7 +195,7 @@ def present_code(job: JobCode, connection: Connection) -> JobCode | None:
     else:
         taken.take()
     if project and (wanted := job.environment):
-        from taskyard.client.requirements import read_environment
+        from taskyard.client.submission.requirements import read_environment
 
         file = os.path.normpath(os.path.join(os.fsdecode(cwd), wanted.folder, wanted.file))
         environment = read_environment(file, os.fsdecode(cwd), wanted.python if old.modules else "")

@@ -12,7 +12,7 @@ from functools import partial
 import msgspec
 
 from taskyard.client.connection import Connection
-from taskyard.client.specs import JobId
+from taskyard.client.submission.specs import JobId
 from taskyard.model.code.bodies import FilesPage, FilesQuery, Pieces, ReturnedFile, WrittenFile
 from taskyard.model.code.record import WORK_FOLDER_VARIABLE, is_inside
 from taskyard.model.errors import BadInput

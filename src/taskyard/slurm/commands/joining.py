@@ -5,7 +5,8 @@ import json
 import os
 
 from taskyard.cli.foreground import interactive, visiting
-from taskyard.client import BadInput, Client, TaskyardError, surroundings
+from taskyard.client import BadInput, Client, TaskyardError
+from taskyard.client.submission import surroundings
 from taskyard.model.command.slurm_programs import JOB_VARIABLE, NODE_PROGRAM
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import TooLarge

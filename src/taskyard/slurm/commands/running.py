@@ -4,7 +4,8 @@ import os
 import signal
 
 from taskyard.cli.foreground import following, interactive
-from taskyard.client import Client, Job, surroundings
+from taskyard.client import Client, Job
+from taskyard.client.submission import surroundings
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.command.spec_checks import check
 from taskyard.model.signals import MARK_VARIABLE

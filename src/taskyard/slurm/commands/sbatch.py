@@ -4,7 +4,7 @@ import os
 
 from taskyard.cli.items.itemfiles import read_script
 from taskyard.client import BadInput, Client, Job
-from taskyard.client.surroundings import directory
+from taskyard.client.submission.surroundings import directory
 from taskyard.model.command.launch_placeholders import literal
 from taskyard.model.command.slurm_programs import NODE_PROGRAM
 from taskyard.model.command.spec import JobSpec

@@ -15,8 +15,8 @@ from taskyard.cli.commands.admin.worker import gpu_ids
 from taskyard.cli.commands.admin.workers import allocation_cells, print_gpus
 from taskyard.cli.options import NUMBER, PAIRS, json_option
 from taskyard.cli.terminal import notify, print_json, print_table, say_sentences, tell
-from taskyard.client.machines import MachineClient
-from taskyard.client.specs import to_struct
+from taskyard.client.requests.machines import MachineClient
+from taskyard.client.submission.specs import to_struct
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.model.machines import MachineView, NewMachine, check_machine_count
 from taskyard.model.text import plural

@@ -17,11 +17,11 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from taskyard.client import surroundings
 from taskyard.client.calls.futures import Future
 from taskyard.client.calls.packing import ContextRef
 from taskyard.client.calls.resuming import other_code, packages
 from taskyard.client.code.modules import Modules
+from taskyard.client.submission import surroundings
 from taskyard.inheritance import settings, sources
 from taskyard.inheritance.setup import variables_in
 from taskyard.internals.cloudpickle import class_attributes

@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from taskyard.client.calls.echo import Echo
-from taskyard.client.streams import StreamRequests
+from taskyard.client.requests.streams import StreamRequests
 from taskyard.model.api import OutputQuery
 from taskyard.model.errors import TaskyardError
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from taskyard.client.base_client import BaseClient
-from taskyard.client.specs import Id
+from taskyard.client.requests.base import BaseClient
+from taskyard.client.submission.specs import Id
 from taskyard.model.errors import BadInput
 from taskyard.model.notifications.messages import Mail, MailChange, NotificationSetup, Preference
 from taskyard.model.text import quoted
@@ -49,7 +49,7 @@ class UnattendedRequests(BaseClient):
 
         `on` has some of `"start"`, `"end"` and `"fail"`, and is `"end"` by default.
         """
-        from taskyard.client import notifying
+        from taskyard.client.submission import notifying
 
         return self._put("default", Preference(notifying.checked(targets), notifying.events(on)))
 
@@ -58,7 +58,7 @@ class UnattendedRequests(BaseClient):
 
         `domain` is added to addresses that have none.
         """
-        from taskyard.client import notifying
+        from taskyard.client.submission import notifying
 
         return self._put("mail", MailChange(None if url is None else Mail(notifying.checked(url)[0], domain)))
 

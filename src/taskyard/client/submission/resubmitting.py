@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from taskyard.client.project import DEPENDENCIES as DEPENDENCIES
-from taskyard.client.specs import Text, job_spec, unset_names
+from taskyard.client.submission.project import DEPENDENCIES as DEPENDENCIES
+from taskyard.client.submission.specs import Text, job_spec, unset_names
 from taskyard.model.api import Submission
 from taskyard.model.command.columns import key_of, names_in
 from taskyard.model.command.spec import ITEM_SOURCES, JobSpec
@@ -98,7 +98,7 @@ def _choose_code(spec: JobSpec, new: JobSpec, given: Mapping[str, Any], *, same_
     if "requirements" in given:
         spec.environment = new.environment
     elif takes_present and (wanted := spec.environment):
-        from taskyard.client.requirements import read_environment
+        from taskyard.client.submission.requirements import read_environment
 
         spec.environment = read_environment(os.path.normpath(f"{spec.cwd}/{wanted.folder}/{wanted.file}"), spec.cwd, "")
     if takes_present:

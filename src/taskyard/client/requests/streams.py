@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import msgspec
 
-from taskyard.client.base_client import BaseClient
-from taskyard.client.specs import Id
+from taskyard.client.requests.base import BaseClient
+from taskyard.client.submission.specs import Id
 from taskyard.model import api
 from taskyard.model.errors import TaskyardError
 from taskyard.model.messages import output_frames

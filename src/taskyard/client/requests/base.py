@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, TypeVar, Unpack
 from taskyard.client.code import origin
 from taskyard.client.connection import Connection
 from taskyard.client.job_filter import JobFilter, Values, selector, unfinished
-from taskyard.client.specs import Id, Ids, JobId, UpdateOptions, changes_of, to_struct
-from taskyard.client.surroundings import directory
+from taskyard.client.submission.specs import Id, Ids, JobId, UpdateOptions, changes_of, to_struct
+from taskyard.client.submission.surroundings import directory
 from taskyard.model import api
 from taskyard.model.access import CreatedToken, Identity, NewToken, RotateToken, TokenUse, TokenView
 from taskyard.model.addressing.selectors import parse_selection, split
@@ -91,7 +91,7 @@ class BaseClient:
         """Post a `JobSpec`, and return the answer."""
         body: JobSpec | bytes = spec
         if listed_items(spec):
-            from taskyard.client import many_items
+            from taskyard.client.requests import many_items
 
             path, body = many_items.request_for(path, spec)
         return self._call("POST", path, kind, body, headers=headers)
@@ -281,7 +281,7 @@ class BaseClient:
 
     def submission(self, id: Id) -> api.Submission:
         """Return the `JobSpec` that submits one of your jobs again. Most programs use `resubmit` instead."""
-        from taskyard.client import many_items
+        from taskyard.client.requests import many_items
 
         return many_items.submission(self._connection, _path(id, "/submission"))
 

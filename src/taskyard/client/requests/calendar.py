@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from taskyard.client.base_client import BaseClient
-from taskyard.client.specs import to_struct
+from taskyard.client.requests.base import BaseClient
+from taskyard.client.submission.specs import to_struct
 from taskyard.model import api
 from taskyard.model.errors import BadInput
 from taskyard.model.resources import check_name

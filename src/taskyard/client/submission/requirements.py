@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import msgpack
 
-from taskyard.client.local_packages import local_digest
+from taskyard.client.submission.local_packages import local_digest
 from taskyard.model.command.environment import MAX_UNPACKED_BYTES, Environment
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_ENVIRONMENT_BYTES

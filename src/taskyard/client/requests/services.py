@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from taskyard.client.specs import CallOptions, Options, Text, job_spec, to_struct, with_defaults
-from taskyard.client.streams import StreamRequests
+from taskyard.client.requests.streams import StreamRequests
+from taskyard.client.submission.specs import CallOptions, Options, Text, job_spec, to_struct, with_defaults
 from taskyard.model.command.service import ServiceSpec, split_name
 from taskyard.model.errors import NotFound, TaskyardError
 
@@ -120,7 +120,7 @@ class ServiceClient(StreamRequests):
         """Carry this account's connections to `listener` through tunnels, until the process is interrupted."""
         import uvloop
 
-        from taskyard.client.forwarding import Forwarder
+        from taskyard.client.requests.forwarding import Forwarder
 
         uvloop.run(Forwarder(self._connection, request, report).run(listener))
 

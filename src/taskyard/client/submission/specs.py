@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 import msgspec
 
-from taskyard.client import project, surroundings
 from taskyard.client.job_filter import JobFilter, flatten
-from taskyard.client.surroundings import os_text
+from taskyard.client.submission import project, surroundings
+from taskyard.client.submission.surroundings import os_text
 from taskyard.model.api import Update
 from taskyard.model.command import grid
 from taskyard.model.command.service import NOT_FOR_SERVICES
@@ -185,7 +185,7 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
 
     fields["process"] = process_state.current()
     if requirements := fields.pop("requirements", None):
-        from taskyard.client.requirements import read_environment
+        from taskyard.client.submission.requirements import read_environment
 
         python = fields["service"].python if "service" in fields else fields.get("python")
         version = python.version if python else ""
@@ -223,14 +223,14 @@ def job_spec(command: "Iterable[Text] | None", options: Mapping[str, Any]) -> Jo
         with about("--grid"):
             fields["grid"] = _grid(fields["grid"])
     if fields.get("notify") or fields.get("notify_on"):
-        from taskyard.client import notifying
+        from taskyard.client.submission import notifying
 
         with about("--notify"):
             fields["notify"] = notifying.checked(fields.get("notify", ()))
         fields["notify_on"] = notifying.events(fields.get("notify_on", ()))
     spec = msgspec.structs.replace(to_struct(fields, JobSpec), **paged)
     if spec.begin is not None or spec.every is not None:
-        from taskyard.client import timing
+        from taskyard.client.submission import timing
 
         timing.localize(spec)
     return spec

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from taskyard.client import surroundings
+from taskyard.client.submission import surroundings
 from taskyard.model.errors import BadInput
 from taskyard.model.text import printable, quoted
 
