@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from taskyard.client.requests.calendar import CalendarRequests
-from taskyard.client.requests.services import ServiceClient
+from taskyard.client.requests.calls import CallRequests
+from taskyard.client.requests.services import ServiceRequests
 from taskyard.client.requests.unattended import UnattendedRequests
 from taskyard.client.submission.specs import Id, JobId, Options, Text, UpdateOptions, job_spec, with_defaults
 from taskyard.model import api
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from taskyard.client.code.fetching import Fetched
 
 
-class Client(CalendarRequests, UnattendedRequests, ServiceClient):
+class Client(CallRequests, CalendarRequests, UnattendedRequests, ServiceRequests):
     """Submits and manages jobs, as the command line does.
 
     ```python

@@ -14,7 +14,7 @@ from taskyard.client.calls import leases
 from taskyard.client.calls.packing import ContextRef, ReplicaOptions
 from taskyard.client.calls.session import session_of
 from taskyard.client.code.capturing import Capture
-from taskyard.client.requests.base import BaseClient
+from taskyard.client.requests.calls import CallRequests
 from taskyard.client.submission.specs import job_spec
 from taskyard.inheritance.settings import interpreter_flags
 from taskyard.inheritance.setup import origin_of
@@ -161,7 +161,7 @@ def replica_spec(
 
 
 def open_context(
-    client: BaseClient, spec: JobSpec, content: bytes, *, warn: bool = False, code: Capture | None = None
+    client: CallRequests, spec: JobSpec, content: bytes, *, warn: bool = False, code: Capture | None = None
 ) -> int:
     """Submit a context's job, or find the existing one, and return its id. This process then has a lease on it."""
     assert spec.python is not None and spec.python.replicas is not None

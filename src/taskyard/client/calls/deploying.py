@@ -7,7 +7,7 @@ from typing import Any
 from taskyard.client.calls import contexts, leases, packing
 from taskyard.client.calls.call_jobs import values_of
 from taskyard.client.calls.session import session_of
-from taskyard.client.requests.base import BaseClient
+from taskyard.client.requests.calls import CallRequests
 from taskyard.client.submission.specs import CallOptions, JobId, job_spec, with_defaults
 from taskyard.inheritance import setup
 from taskyard.model import api
@@ -19,7 +19,9 @@ from taskyard.model.states import State
 _COMMIT_SECONDS = 5.0  # the list of contexts can be ahead of the disk, from which results are read
 
 
-def deploy(client: BaseClient, context: object, replicas: int, detach: bool, timeout: float | None) -> api.ContextView:
+def deploy(
+    client: CallRequests, context: object, replicas: int, detach: bool, timeout: float | None
+) -> api.ContextView:
     """Deploy replicas of a context, and wait until they have loaded. See `Client.deploy`."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     session = session_of(client)
@@ -43,14 +45,14 @@ def deploy(client: BaseClient, context: object, replicas: int, detach: bool, tim
     return view
 
 
-def undeploy(client: BaseClient, context: object) -> None:
+def undeploy(client: CallRequests, context: object) -> None:
     """End the deployment of a context, given as a placeholder or by its id."""
     if not isinstance(context, int):
         context = _deployed(client, contexts.as_context(context))
     client.pin(context, 0)
 
 
-def _deployed(client: BaseClient, context: packing.ContextRef) -> int:
+def _deployed(client: CallRequests, context: packing.ContextRef) -> int:
     """Return the job id of this user's deployment of the context, or raise `NotFound`."""
     wanted = _key(contexts.replica_spec([context])[0])
     user = client.identity().user  # which starts the local server
@@ -68,14 +70,14 @@ def _key(spec: JobSpec | None) -> str | None:
     return spec.python.replicas.key if spec and spec.python and spec.python.replicas else None
 
 
-def _results(client: BaseClient, job: int, after: int, wait: float = 0) -> Iterator[Results]:
+def _results(client: CallRequests, job: int, after: int, wait: float = 0) -> Iterator[Results]:
     """Yield a job's results whose ids are above `after`, waiting up to `wait` seconds for each page."""
     while page := client.results(job, api.ResultsQuery(after=after, wait=wait)).results:
         after = page[-1].id
         yield from page
 
 
-def results(client: BaseClient, id: JobId, timeout: float | None) -> list[Any]:
+def results(client: CallRequests, id: JobId, timeout: float | None) -> list[Any]:
     """Wait for a job of calls, or for one of its calls, and return the values in order.
 
     A call that ran again gives its latest result.
@@ -97,7 +99,7 @@ def results(client: BaseClient, id: JobId, timeout: float | None) -> list[Any]:
             raise TimeoutError(f"job {id} has not finished after {timeout} seconds")
 
 
-def _value(client: BaseClient, job: int, results: Results, at: int) -> Any:
+def _value(client: CallRequests, job: int, results: Results, at: int) -> Any:
     """Return the value of the `at`-th call in `results`, or raise its exception."""
     packing.fetch_large(results, client.endpoint)
     values = results.values[at : at + 1] if len(results.values) > 1 else results.values

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from taskyard.client.requests.base import BaseClient
+from taskyard.client.requests.calls import CallRequests
 from taskyard.model.call_graph import MOST_RELEASES, RENEWAL_SECONDS, Release
 from taskyard.model.errors import TaskyardError, Unavailable
 from taskyard.model.text import encode_json
@@ -32,7 +32,7 @@ class HeldResults:
     `on_link` takes a job and its releases if it can send them more cheaply than a request, and returns whether it did.
     """
 
-    def __init__(self, client: BaseClient, on_link: Callable[[int, list[int]], bool]) -> None:
+    def __init__(self, client: CallRequests, on_link: Callable[[int, list[int]], bool]) -> None:
         self._client, self._on_link, self._pid = client, on_link, os.getpid()
         self._lock = threading.Lock()  # for the next two fields
         self._holds: dict[int, dict[int, weakref.ref[Hold]]] = {}  # by job and first position, until they are released

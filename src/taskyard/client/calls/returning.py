@@ -2,14 +2,14 @@
 
 import sys
 
-from taskyard.client.requests.base import BaseClient
+from taskyard.client.requests.calls import CallRequests
 from taskyard.model.errors import TaskyardError
 
 _JOBS_AT_ONCE = 1000
 _ENDING_SECONDS = 5.0  # for the server to close jobs whose results have all been delivered
 
 
-def bring_files_back(client: BaseClient, jobs: list[int]) -> None:
+def bring_files_back(client: CallRequests, jobs: list[int]) -> None:
     """Fetch these jobs' files into their project. Print a notice only for conflicts and failures."""
     for at in range(0, len(jobs), _JOBS_AT_ONCE):
         try:

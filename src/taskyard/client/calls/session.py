@@ -15,7 +15,7 @@ from taskyard.client.calls.held_results import HeldResults
 from taskyard.client.calls.segments import ArgumentWriter, Segment
 from taskyard.client.calls.streams import Stream
 from taskyard.client.calls.websocket import WebSocket
-from taskyard.client.requests.base import BaseClient
+from taskyard.client.requests.calls import CallRequests
 from taskyard.internals.futures import Condition
 from taskyard.model import calls as wire
 from taskyard.model.errors import NotFound, TaskyardError, Unavailable
@@ -42,7 +42,7 @@ class Session:
     One thread sends and another receives. `changed` is the lock for all its state, and wakes the sending thread.
     """
 
-    def __init__(self, client: BaseClient) -> None:
+    def __init__(self, client: CallRequests) -> None:
         self.client, self.pid = client, os.getpid()
         self.name = presence.new_name()
         self.held = HeldResults(client, self._release_on_link)
@@ -307,7 +307,7 @@ _sessions: dict[Endpoint, Session] = {}
 _sessions_lock = threading.Lock()
 
 
-def session_of(client: BaseClient) -> Session:
+def session_of(client: CallRequests) -> Session:
     """Return this process's session with the client's server, creating it on first use."""
     with _sessions_lock:
         if client.named_endpoint not in _sessions:

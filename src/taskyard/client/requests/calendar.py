@@ -4,13 +4,11 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from taskyard.client.requests.base import BaseClient
+from taskyard.client.requests.base import BaseClient, named_path
 from taskyard.client.submission.specs import to_struct
 from taskyard.model import api
 from taskyard.model.errors import BadInput
-from taskyard.model.resources import check_name
 from taskyard.model.text import quoted
-from taskyard.transport.http_client import escaped
 
 if TYPE_CHECKING:
     from datetime import datetime, timedelta
@@ -58,22 +56,22 @@ class CalendarRequests(BaseClient):
 
     def drain(self, name: str, *, reason: str = "") -> api.WorkerView:
         """Let one worker finish its tasks, and give it no new ones. Every user sees the `reason`."""
-        return self._call("POST", _path("worker", name, "drain"), api.WorkerView, _new_drain(reason))
+        return self._call("POST", named_path("worker", name, "/drain"), api.WorkerView, _new_drain(reason))
 
     def resume(self, name: str) -> api.WorkerView:
         """Give work to a drained or quarantined worker again."""
-        return self._call("POST", _path("worker", name, "resume"), api.WorkerView)
+        return self._call("POST", named_path("worker", name, "/resume"), api.WorkerView)
 
     def drain_machine(self, host: str, *, reason: str = "") -> list[api.WorkerView]:
         """Drain a machine, and return the workers that this concerns.
 
         An admin drains all its workers, and any that attach there later. A user drains only their own.
         """
-        return self._call("POST", _path("host", host, "drain"), list[api.WorkerView], _new_drain(reason))
+        return self._call("POST", named_path("host", host, "/drain"), list[api.WorkerView], _new_drain(reason))
 
     def resume_machine(self, host: str) -> list[api.WorkerView]:
         """Give work to a machine's workers again, except those that another user has drained."""
-        return self._call("POST", _path("host", host, "resume"), list[api.WorkerView])
+        return self._call("POST", named_path("host", host, "/resume"), list[api.WorkerView])
 
 
 def _as_text(moment: "str | datetime | timedelta") -> str:
@@ -92,8 +90,3 @@ def _new_drain(reason: str) -> "NewDrain":
     request = to_struct({"reason": reason}, NewDrain)
     check_reason(request.reason)
     return request
-
-
-def _path(kind: str, name: str, action: str) -> str:
-    """Return the API path of an action on a worker or a host, after checking its name."""
-    return f"/{kind}s/{escaped(check_name(name, kind))}/{action}"

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from taskyard.client.requests.control import ControlRequests
+from taskyard.client.requests.jobs import JobRequests
 from taskyard.client.requests.streams import StreamRequests
 from taskyard.client.submission.specs import CallOptions, Options, Text, job_spec, to_struct, with_defaults
 from taskyard.model.command.service import ServiceSpec, split_name
@@ -38,8 +40,8 @@ def _awaited(job: int, states: Iterable[str]) -> str:
     return f"A replica has yet to start. See `taskyard why {job}`."
 
 
-class ServiceClient(StreamRequests):
-    """Starts, lists and stops services. It is a part of `Client`."""
+class ServiceRequests(JobRequests, ControlRequests, StreamRequests):
+    """The part of `Client` that starts, lists and stops services."""
 
     def start_service(
         self,

@@ -5,14 +5,11 @@ from contextlib import suppress
 
 import msgspec
 
-from taskyard.client.requests.base import BaseClient
+from taskyard.client.requests.base import POLL_SECONDS, BaseClient
 from taskyard.client.submission.specs import Id
 from taskyard.model import api
 from taskyard.model.errors import TaskyardError
-from taskyard.model.messages import output_frames
 from taskyard.transport.http_client import NoAnswer
-
-_POLL_SECONDS = 30.0
 
 
 class StreamRequests(BaseClient):
@@ -26,7 +23,7 @@ class StreamRequests(BaseClient):
         """
         path, query = self._fixed_path(id, "/output/frames"), msgspec.structs.replace(query)
         if follow and not query.wait:
-            query.wait, query.seen = _POLL_SECONDS, ""
+            query.wait, query.seen = POLL_SECONDS, ""
         query.finished_first |= follow
         first_attempts: dict[int, int] = {}
         for page in self._pages(path, query):
@@ -45,6 +42,8 @@ class StreamRequests(BaseClient):
 
     def _pages(self, path: str, query: api.OutputQuery) -> Iterator[api.OutputPage]:
         """Yield pages without end. An answer that breaks off is asked for again, from its last whole page on."""
+        from taskyard.model.messages import output_frames
+
         while True:
             with self._connection.begin(path, query) as answer, suppress(NoAnswer):
                 while answer.unread_bytes:
