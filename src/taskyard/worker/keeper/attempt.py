@@ -1,27 +1,23 @@
-"""One attempt inside its keeper: start it, catch its output, enforce its limits, and say how it ended."""
+"""One attempt inside its keeper: start it, obey the agent, enforce its limits, and say how it ended."""
 
 import math
 import os
 import resource
 import select
 import signal
-import stat
 import termios
 import time
 from contextlib import suppress
 from functools import partial
 
 from taskyard.model.code.record import Source
-from taskyard.model.command.recipe import Window
-from taskyard.model.messages.wire import STDERR, STDOUT, Ended, Input, SetPaused, SetTimeLimit, Signal
+from taskyard.model.messages.wire import Ended, Input, SetPaused, SetTimeLimit, Signal
 from taskyard.model.messages.wire_use import WarnTask
-from taskyard.model.signals import MARK_VARIABLE, Whom, exit_status
+from taskyard.model.signals import Whom, exit_status
 from taskyard.model.states import Cause
-from taskyard.model.text import from_bytes, printable
 from taskyard.model.units import format_duration
-from taskyard.system import pipes
-from taskyard.worker.disk.brief_output import HoldingWriter
 from taskyard.worker.host import tree
+from taskyard.worker.keeper import task_processes
 from taskyard.worker.keeper.agent_link import AgentLink
 from taskyard.worker.keeper.confinement import Confinement
 from taskyard.worker.keeper.launcher import Launcher, LaunchError
@@ -39,22 +35,16 @@ from taskyard.worker.keeper.messages import (
     Withdraw,
     Wrote,
 )
-from taskyard.worker.keeper.output_files import SharedFile
 from taskyard.worker.keeper.signals import SignalWatch
 from taskyard.worker.keeper.stdin_feeder import StdinFeeder
-from taskyard.worker.keeper.terminal import open_terminal
+from taskyard.worker.keeper.task_output import NOTIFY_SECONDS, TaskOutput
 
 _ANNOUNCE_SECONDS = 0.01
-_NOTIFY_SECONDS = 0.02
-_ECHO_SECONDS = 0.001
 _LINGER_SECONDS = 0.5  # lets a `tee` or a `gzip` that the task left behind finish its output
 # A TERM for every process may reach the task first. After all but a short task, the keeper waits a little for its own.
 _SHORT_SECONDS, _TERM_WAIT_FRACTION, _MOST_TERM_WAIT_SECONDS = 0.5, 0.002, 0.05
 _KILL_AGAIN_SECONDS = 0.05
-_READ_BYTES = 256 * 1024
-_FLOOD_BYTES = 8 * 1024 * 1024  # after this much output, its pipe is enlarged
-_MOST_DRAINING_READS = 64  # a process outside the tree may hold the pipe too, and write for ever
-_MOST_NAMES = 5  # of the leftover processes, in an attempt's detail
+_SIGNAL_BYTES = 4096  # each signal writes one byte to the descriptor that wakes the keeper
 NEVER = math.inf
 
 
@@ -77,16 +67,9 @@ class Attempt:
         self.signals = signals
         confinement.prepare(launch)
         self.started_at, self.began = time.time(), time.monotonic()  # in Unix seconds, and by the monotonic clock
-        self.output = HoldingWriter(spool, launch.key, launch.min_free_disk_bytes)
-        if launch.is_runner:
-            self.output.flush()
-        self.memory = confinement.memory
         self.poller = select.poll()
-        self.streams: dict[int, int] = {}  # STDOUT or STDERR, by the reading end of each pipe
-        self.caught_bytes = 0  # of output, since a pipe was last enlarged
-        self.shared_files: dict[int, SharedFile] = {}  # by stream
-        # To close at the end. Writing ends stay open too, so only data wakes the keeper.
-        self.descriptors: list[int] = []
+        self.output = TaskOutput(launch, launcher, self.poller, spool)
+        self.memory = confinement.memory
         self.pid = 0  # of the first process
         self.source: Source | None = None  # the version of its project that it started on
         self.is_paused = False  # its processes are frozen, apart from its guests
@@ -94,14 +77,11 @@ class Attempt:
         self.status: int | None = None  # the first process's wait status, once it has ended
         self.cause, self.detail = Cause.EXITED, ""  # why it was stopped, or EXITED if it was not
         self.cpu_seconds, self.largest_bytes = 0.0, 0  # of the reaped processes: total time, and largest size
-        self.terminal: int | None = None  # our side of the pseudo-terminal, under --pty
-        self.notify_seconds = _NOTIFY_SECONDS  # how long output may wait before the agent is told
         self.feeder: StdinFeeder | None = None  # if the submitter sends input
 
         # The timers: when to do each of these next, by the monotonic clock.
         self.announce_at = self.began + _ANNOUNCE_SECONDS  # tell the agent that it has started
         self.sample_at = self.began + self.memory.first_sample_seconds  # measure its memory
-        self.notify_at = NEVER  # tell the agent of new output
         self.linger_until = NEVER  # stop the processes that have outlived the first
         self.kill_at = NEVER  # send KILL; set once the task is being stopped
         self.limit_at = NEVER  # stop it for its time limit
@@ -123,8 +103,6 @@ class Attempt:
             self.output.close()
             self.launcher.script.delete()
             self.launcher.port.release()
-            for descriptor in self.descriptors:
-                os.close(descriptor)
 
     def _start(self) -> None:
         """Open the task's streams, and start its first process."""
@@ -133,10 +111,11 @@ class Attempt:
         try:
             launcher.prepare(self.launch)
             self.source = launcher.source_before(self.launch)
-            stdout, stderr = self._open_terminal(launcher.recipe.pty) if launcher.recipe.pty else self._outputs()
+            stdout, stderr = self.output.open()
             if launcher.recipe.stdin:
-                stdin, feed = os.pipe() if self.terminal is None else (os.dup(stdout), os.dup(self.terminal))
-                typed = self.terminal is not None
+                terminal = self.output.terminal
+                stdin, feed = os.pipe() if terminal is None else (os.dup(stdout), os.dup(terminal))
+                typed = terminal is not None
                 key, send = self.launch.key, self.agent.send
                 self.feeder = StdinFeeder(feed, key, self.poller, send, typed=typed, offers_shortcut=not typed)
             self.pid = launcher.spawn(self.launch, stdin, stdout, stderr)
@@ -167,63 +146,24 @@ class Attempt:
             self.launch.time_limit_seconds = seconds
             self._schedule_time_limit()
 
-    def _outputs(self) -> tuple[int, int]:
-        """Return the descriptors for the task's stdout and stderr, which are the same if both go to one file."""
-        recipe = self.launcher.recipe
-        stdout = self._output(recipe.output, STDOUT)
-        return stdout, stdout if self._has_one_output_file() else self._output(recipe.error, STDERR)
-
-    def _has_one_output_file(self) -> bool:
-        """Return whether the task's stdout and stderr both go to the file of `--output`."""
-        recipe = self.launcher.recipe
-        return recipe.output is not None and recipe.error in (None, recipe.output)
-
-    def _output(self, path: bytes | None, stream: int) -> int:
-        """Return the descriptor for a stream of the task that goes to `path`, or to the spool if that is None."""
-        if path is not None:
-            file, shared = self.launcher.open_file(path, self.launch)
-            if not stat.S_ISREG(os.fstat(file).st_mode):
-                # A named pipe or a device, on which the task may block and the keeper must not.
-                self.descriptors.append(file)
-                os.set_blocking(file, True)
-                return file
-            self.output.divert(stream, file)
-            if shared:
-                self.shared_files[stream] = shared
-        return self._catch(os.pipe(), stream)
-
-    def _open_terminal(self, window: Window) -> tuple[int, int]:
-        """Open a pseudo-terminal of this size, and return the task's side as both its stdout and its stderr."""
-        self.terminal, theirs = open_terminal(window)
-        self.notify_seconds = _ECHO_SECONDS
-        return self._catch((self.terminal, theirs), STDOUT), theirs
-
-    def _catch(self, ends: tuple[int, int], stream: int) -> int:
-        """Watch the reading end of a pipe or terminal for output of this stream, and return the writing end."""
-        reading, writing = ends
-        self.descriptors += reading, writing
-        self.streams[reading] = stream
-        self.poller.register(reading, select.POLLIN)
-        return writing
-
     def _supervise(self) -> None:
         """Handle output, input, orders and timers until every process of the task has ended."""
         self.poller.register(self.agent.socket, select.POLLIN)
         self.poller.register(self.signals.descriptor, select.POLLIN)
         self._obey_pending()
-        has_children = True
+        output, has_children = self.output, True
         while has_children:
-            due = min(self.announce_at, self.sample_at, self.limit_at, self.notify_at, self.linger_until, self.kill_at)
-            due = min(due, self.signal_at, self.feeder.check_at if self.feeder else NEVER)
-            for file in self.shared_files.values():
+            due = min(self.announce_at, self.sample_at, self.limit_at, self.linger_until, self.kill_at)
+            due = min(due, output.notify_at, self.signal_at, self.feeder.check_at if self.feeder else NEVER)
+            for file in output.shared_files.values():
                 due = min(due, file.release_at)
             for descriptor, _ in self.poller.poll(max(due - time.monotonic(), 0) * 1000):
                 if descriptor == self.signals.descriptor:
-                    os.read(descriptor, _READ_BYTES)
+                    os.read(descriptor, _SIGNAL_BYTES)
                     self._stop_if_terminated()
                     has_children = self._reap()
-                elif descriptor in self.streams:
-                    self._catch_output(descriptor)
+                elif descriptor in output.streams:
+                    self._stop_for_disk(output.catch(descriptor))
                 elif descriptor == self.agent.socket.fileno():
                     self._listen()
                 elif self.feeder:
@@ -231,17 +171,8 @@ class Attempt:
             self._obey_pending()
             if has_children and (now := time.monotonic()) >= due:
                 self._run_timers(now)
-        self._drain()
-
-    def _drain(self) -> None:
-        """Write out what the task left in its pipes, once all its processes have ended."""
-        for _ in range(_MOST_DRAINING_READS):
-            if not (readable := [descriptor for descriptor, _ in self.poller.poll(0) if descriptor in self.streams]):
-                break
-            for descriptor in readable:
-                self._catch_output(descriptor)
-        for stream, file in self.shared_files.items():
-            self._write(stream, file.rest())
+        if problem := output.drain():
+            self._stop_for_disk(problem)
 
     def _reap(self) -> bool:
         """Collect the status and usage of the children that have ended. Return whether any child is left."""
@@ -301,7 +232,7 @@ class Attempt:
             self._stop(message.cause, message.detail, message.grace_seconds)
         elif isinstance(message, Signal):
             if not (self.is_paused and message.number == signal.SIGCONT):  # only a release ends a pause
-                tree.send(self._recipients(message.to), message.number)
+                self._send_signal(message.number, message.to)
         elif isinstance(message, SetPaused):
             self._set_paused(message.paused)
         elif isinstance(message, SetTimeLimit):
@@ -313,13 +244,17 @@ class Attempt:
         elif isinstance(message, GiveWay):
             self.confinement.give_way(self.launch)
         elif isinstance(message, WarnTask):
-            self._warn(message.text)
+            self._stop_for_disk(self.output.warn(message.text))
         elif isinstance(message, StartGuest):
             self._start_guest(message)
         elif isinstance(message, Input):
             self._take_input(message)
-        elif self.terminal is not None:
-            termios.tcsetwinsize(self.terminal, (message.rows, message.columns))
+        elif self.output.terminal is not None:
+            termios.tcsetwinsize(self.output.terminal, (message.rows, message.columns))
+
+    def _send_signal(self, number: int, whom: Whom) -> None:
+        """Send a signal to the chosen processes of the task."""
+        tree.send(task_processes.recipients(whom, self.pid if self.status is None else None), number)
 
     def _set_paused(self, paused: bool) -> None:
         """Freeze the task's processes, or let them go on. One that is ending or being stopped is not frozen.
@@ -328,22 +263,10 @@ class Attempt:
         """
         if paused and self.status is None and self.kill_at == NEVER:
             self.is_paused = True
-            tree.freeze(self._own_processes)
+            tree.freeze(partial(task_processes.without_guests, self.guests))
         elif not paused and self.is_paused:
             self.is_paused = False
-            tree.send(reversed(self._own_processes()), signal.SIGCONT)
-
-    def _own_processes(self) -> list[int]:
-        """Return the task's processes, parents first, without the commands of `taskyard exec`."""
-        guests = set(tree.with_descendants(self.guests))
-        return [pid for pid in _processes() if pid not in guests]
-
-    def _warn(self, text: str) -> None:
-        """Add a line to the task's stderr, unless that goes to a device or a named pipe."""
-        is_together = self.terminal is not None or self._has_one_output_file()
-        stream, ending = STDOUT if is_together else STDERR, "\n" if self.terminal is None else "\r\n"
-        if stream in self.streams.values():
-            self._write(stream, f"taskyard: {text}{ending}".encode())
+            tree.send(reversed(task_processes.without_guests(self.guests)), signal.SIGCONT)
 
     def _start_guest(self, order: StartGuest) -> None:
         """Run a command beside the task, unless that has ended. The agent tells the client if none starts."""
@@ -353,17 +276,10 @@ class Attempt:
             with suppress(OSError):
                 self.guests.add(guest.fork(order, self.launcher, self.confinement.enter))
 
-    def _recipients(self, whom: Whom) -> list[int]:
-        """Return the processes that a signal goes to: the first one, all, or those that set the variable for it."""
-        if whom == "first":
-            return [self.pid] if self.status is None else []
-        variable = f"\0{MARK_VARIABLE}=".encode()
-        return [pid for pid in _processes() if whom == "all" or variable in b"\0" + tree.read(pid, "environ")]
-
     def _run_timers(self, now: float) -> None:
         """Do the work of each timer that is due."""
-        launch = self.launch
-        self._stop_for_disk(self.output.flush())
+        launch, output = self.launch, self.output
+        self._stop_for_disk(output.writer.flush())
         if now >= self.announce_at:
             self.announce_at = NEVER
             self.agent.decline_successors()  # another slot may be free sooner
@@ -371,13 +287,13 @@ class Attempt:
             reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
             earlier_cpu_seconds = reaped.ru_utime + reaped.ru_stime - self.cpu_seconds
             self.agent.send(Launched(self.pid, start_ticks, os.getpid(), self.began, earlier_cpu_seconds, self.source))
-        if now >= self.notify_at:
-            self.notify_at = NEVER if self.agent.try_send(Wrote(self.output.sizes)) else now + _NOTIFY_SECONDS
+        if now >= output.notify_at:
+            output.notify_at = NEVER if self.agent.try_send(Wrote(output.writer.sizes)) else now + NOTIFY_SECONDS
         if self.feeder and now >= self.feeder.check_at:
             self.feeder.check(now)
-        for stream, file in self.shared_files.items():
+        for stream, file in output.shared_files.items():
             if now >= file.release_at:
-                self._write(stream, file.release())
+                self._stop_for_disk(output.write(stream, file.release()))
         if now >= self.sample_at:
             self.sample_at = self.memory.sample() + time.monotonic()
             if breach := self.confinement.check():
@@ -387,7 +303,7 @@ class Attempt:
         if now >= self.signal_at and (early := self.launcher.recipe.early_signal):
             self.signal_at, self.has_signalled = NEVER, True
             if self.kill_at == NEVER:
-                tree.send(self._recipients(early.to), early.number)
+                self._send_signal(early.number, early.to)
         if now >= self.limit_at:
             self.limit_at = NEVER
             limit = format_duration(launch.time_limit_seconds or 0)
@@ -398,14 +314,14 @@ class Attempt:
             self._stop(Cause.EXITED, "", launch.grace_seconds)
         if now >= self.kill_at:
             self.kill_at = now + _KILL_AGAIN_SECONDS
-            tree.send(_processes(), signal.SIGKILL)
+            tree.send(task_processes.descendants(), signal.SIGKILL)
 
     def _note_leftovers(self) -> None:
         """Record the processes that outlived a task that ended by itself, since they are about to be killed."""
         if self.cause is not Cause.EXITED or self.kill_at != NEVER or self.launcher.recipe.python:
             return
-        if alive := [pid for pid in self._own_processes() if tree.start_ticks(pid) is not None]:
-            self.detail = _describe_leftovers(alive, os.waitstatus_to_exitcode(self.status or 0))
+        if alive := [pid for pid in task_processes.without_guests(self.guests) if tree.start_ticks(pid) is not None]:
+            self.detail = task_processes.describe_leftovers(alive, os.waitstatus_to_exitcode(self.status or 0))
 
     def _stop(self, cause: Cause, detail: str, grace_seconds: float) -> None:
         """Send the task TERM, and set the time for KILL.
@@ -416,36 +332,9 @@ class Attempt:
         if self.cause is Cause.EXITED and self.status is None:
             self.cause, self.detail = cause, detail
         if self.kill_at == NEVER and grace_seconds:
-            processes = _processes()
-            tree.send(processes, signal.SIGTERM)
-            if self.terminal is not None:
-                tree.send(processes, signal.SIGHUP)  # a shell ignores TERM
-            tree.send(reversed(processes), signal.SIGCONT)
+            task_processes.terminate(has_terminal=self.output.terminal is not None)
             self.is_paused = False
         self.kill_at = min(self.kill_at, time.monotonic() + grace_seconds)
-
-    def _catch_output(self, descriptor: int) -> None:
-        """Read once from a pipe or terminal of the task, and write what came."""
-        try:
-            stream, data = self.streams[descriptor], os.read(descriptor, _READ_BYTES)
-        except BlockingIOError:  # Ctrl-C discards what a terminal had yet to show
-            return
-        self.caught_bytes += len(data)
-        if self.caught_bytes >= _FLOOD_BYTES and self.terminal is None:
-            self.caught_bytes = 0
-            pipes.enlarge(descriptor, _READ_BYTES)
-        self._write(stream, self.shared_files[stream].whole_lines(data) if stream in self.shared_files else data)
-
-    def _write(self, stream: int, data: bytes) -> None:
-        """Write output to the spool or the user's file, and stop the task if the disk cannot take it."""
-        if not data:
-            return
-        if file := self.shared_files.get(stream):
-            problem = file.append(data, partial(self.output.write, stream))
-        else:
-            problem = self.output.write(stream, data)
-        self.notify_at = min(self.notify_at, time.monotonic() + self.notify_seconds)
-        self._stop_for_disk(problem)
 
     def _stop_for_disk(self, problem: str | None) -> None:
         """Stop the task if there is a problem with keeping its output."""
@@ -480,26 +369,7 @@ class Attempt:
             seconds=time.monotonic() - self.began,
             cpu_seconds=self.cpu_seconds,
             peak_mem_bytes=peak or None,
-            output_bytes=self.output.sizes,
+            output_bytes=self.output.writer.sizes,
             input_bytes=self.feeder.read_bytes if self.feeder else 0,
             source=self.source,
         )
-
-
-def _processes() -> list[int]:
-    """Return the ids of all of this keeper's descendants."""
-    return tree.with_descendants(tree.children(os.getpid()))
-
-
-def _describe_leftovers(pids: list[int], exit_code: int) -> str:
-    """Say which processes the task left running.
-
-    After a failure, the text begins with the exit status that it replaces.
-    """
-    names = {printable(from_bytes(tree.read(pid, "comm").rstrip(b"\n"))) for pid in pids} - {""}
-    listed = f" ({', '.join(sorted(names)[:_MOST_NAMES])})" if names else ""
-    count, verb = ("1 process", "was") if len(pids) == 1 else (f"{len(pids):,} processes", "were")
-    text = f"it left {count} running{listed}, which {verb} killed"
-    if exit_code < 0:
-        return f"killed by signal {-exit_code}; {text}"
-    return f"exit status {exit_code}; {text}" if exit_code else text

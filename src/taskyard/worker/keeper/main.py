@@ -95,7 +95,7 @@ class Keeper:
             if end := self._prepare(launch):
                 return End(end)
             attempt = Attempt(launch, self._agent, self._launcher, self._confinement, self._signals, self._spool)
-            return End(attempt.run(), attempt.output.brief)
+            return End(attempt.run(), attempt.output.writer.brief)
         except LaunchError as error:
             detail = f"{error.detail} (on worker {self._options.name})"
             return End(Ended(launch.key, Cause.LAUNCH_FAILED, started_at, time.time(), error.exit_code, None, detail))
