@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from taskyard.cli.main import taskyard
+from taskyard.cli.options import Heading, Sectioned, heading_rank
 from taskyard.model import limits
 from taskyard.model.configuration.pool_settings import POOL_SETTINGS
 from taskyard.model.configuration.settings import QUEUE_SETTINGS, SETTINGS, setting_text
@@ -80,9 +81,10 @@ def command_blocks(ctx: click.Context, earlier: dict[str, list[list[str]]]) -> I
         yield f"```text\n{' '.join([ctx.command_path, *command.collect_usage_pieces(ctx)])}\n```"
         yield from paragraphs(command.help)
         sections: dict[str, list[list[str]]] = {}
+        unnamed = Heading.OTHER if isinstance(command, Sectioned) else "Option"
         for option in command.params:
             if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
-                sections.setdefault(getattr(option, "section", "Option"), []).append([f"`{record[0]}`", record[1]])
+                sections.setdefault(getattr(option, "section", unnamed), []).append([f"`{record[0]}`", record[1]])
         own = [row for rows in sections.values() for row in rows]
         model = next((other for other, rows in earlier.items() if sum(row in rows for row in own) > 5), None)
         if model:
@@ -95,7 +97,7 @@ def command_blocks(ctx: click.Context, earlier: dict[str, list[list[str]]]) -> I
                 yield f"It takes these options of {link}: {', '.join(row[0] for row in shared)}."
             sections = {"Option": rest} if (rest := [row for row in own if row not in shared]) else {}
         earlier[name] = own
-        for title in sorted(sections, key=lambda title: title == "Advanced"):
+        for title in sorted(sections, key=heading_rank):
             yield table([title, "Meaning"], sections[title])
         yield from paragraphs(None if model else command.epilog)
     for name in (command.commands or command.list_commands(ctx)) if isinstance(command, click.Group) else ():

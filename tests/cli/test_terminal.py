@@ -1,9 +1,11 @@
 """What a person sees and does in a terminal of 80 columns."""
 
+import itertools
 import re
 
 import click
 import psutil
+import pytest
 from click.testing import CliRunner
 
 from taskyard.cli.main import taskyard
@@ -16,6 +18,16 @@ def command_paths(command, path=()):
         context = click.Context(command)
         for name in command.list_commands(context):
             yield from command_paths(command.get_command(context, name), (*path, name))
+
+
+@pytest.mark.parametrize("name", ["run", "submit"])
+def test_the_help_for_a_new_job_lists_every_option_in_short_sections(name):
+    command = taskyard.get_command(click.Context(taskyard), name)
+    text = CliRunner().invoke(taskyard, [name, "--help"], terminal_width=78).output
+    sections = [re.findall(r"(?m)^  (?:-\w, )?(--[\w-]+)", part) for part in text.split("\n\n")]
+    options = [max(each.opts, key=len) for each in command.params if isinstance(each, click.Option)]
+    assert sorted(itertools.chain(*sections)) == sorted([*options, "--help"])
+    assert max(map(len, sections)) <= 9
 
 
 def test_every_help_fits_and_explains_each_option(rig, terminal):

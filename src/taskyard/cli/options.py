@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable, Iterable
+from enum import StrEnum
 from functools import partial
 from typing import Any, TypeVar
 
@@ -32,6 +33,23 @@ def defers_to_subcommand(as_json: bool) -> bool:
     return bool(ctx.invoked_subcommand)
 
 
+class Heading(StrEnum):
+    """The headings that several commands have in `--help`, in their order there: what most jobs need comes first."""
+
+    WHAT = "What to run"
+    RESOURCES = "What each task gets"
+    MANY = "Many tasks"
+    OUTPUT = "Output"
+    WHEN = "When it starts"
+    AFTER = "After other jobs"
+    WHERE = "Where it runs"
+    ENVIRONMENT = "Code and environment"
+    FAILURES = "Failures, signals and notifications"
+    TOGETHER = "One job across workers"
+    ITEMS = "Reading items and filling them in"
+    OTHER = "Other options"
+
+
 class Option(click.Option):
     """An option that `--help` lists under the heading `section`.
 
@@ -58,6 +76,11 @@ class Bounded(click.types.IntParamType):
         return number
 
 
+def heading_rank(title: str) -> int:
+    """Return the place of a heading in `--help`. A heading that only one command has comes first."""
+    return list(Heading).index(Heading(title)) if title in list(Heading) else -1
+
+
 class Sectioned(click.Command):
     """A command whose `--help` lists its options under headings."""
 
@@ -65,8 +88,8 @@ class Sectioned(click.Command):
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
-                sections.setdefault(getattr(parameter, "section", "Other options"), []).append(record)
-        for title in sorted(sections, key=lambda title: title == "Advanced"):
+                sections.setdefault(getattr(parameter, "section", Heading.OTHER), []).append(record)
+        for title in sorted(sections, key=heading_rank):
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(_NAME_COLUMNS), text) for name, text in sections[title]], _NAME_COLUMNS)
 
@@ -148,32 +171,30 @@ LISTED: dict[str, Any] = {"multiple": True, "callback": _listed}
 _WORKERS: dict[str, Any] = {"multiple": True, "callback": _listed, "metavar": "WORKER", "shell_complete": worker_names}
 
 # Each of these makes an option under one heading of `--help`.
-each = partial(Option, "What each task gets")
-when = partial(Option, "When it starts")
-where = partial(Option, "Where it runs")
-advanced = partial(Option, "Advanced")
+each = partial(Option, Heading.RESOURCES)
+many = partial(Option, Heading.MANY)
+when = partial(Option, Heading.WHEN)
+where = partial(Option, Heading.WHERE)
 
 
 def request_options() -> list[click.Parameter]:
     """Return the options for resources and placement, which `run`, `submit` and `update` share."""
     return [
         each("--cpus N", "Number of CPUs, such as 4 or 0.5; 1 by default.", type=NUMBER),
-        each("--mem SIZE", "Memory limit, such as 4G. A task that uses more is stopped."),
+        each("--mem SIZE", "Memory, such as 4G. Using more stops the task."),
         each("--gpus N", "Number of GPUs, or a fraction of one, such as 0.25.", type=NUMBER),
-        each("--gpu-mem SIZE", "Memory on one GPU. With --gpus, the least memory that each GPU must have."),
+        each("--gpu-mem SIZE", "Memory on one GPU; with --gpus, the least on each."),
+        each("--time DURATION", "Time limit, such as 2h. The task is then stopped."),
         each("--resource", "N of a named resource, as in licence=1. Repeatable.", name="resources", **AMOUNTS),
-        each(
-            "--time DURATION", "Time limit, such as 2h. The task then gets TERM, and KILL after the kill_grace setting."
-        ),
         where("--queue NAME", "The queue to submit to.", shell_complete=queue_names),
         where("--label", "Only on workers with this label, or with one of K=A|B. Repeatable.", name="labels", **PAIRS),
         where("--on", "Only on this worker. Repeatable.", **_WORKERS),
         where("--avoid", "Not on this worker. Repeatable.", **_WORKERS),
+        where("--tmp SIZE", "Only where the temporary disk is this large."),
+        where("--prefer-host HOST", "Prefer this host, and then its rack. Repeatable.", **LISTED),
+        where("--prefer-rack RACK", "Prefer workers in this rack. Repeatable.", **LISTED),
         when("--priority P", "An integer, or low (-100), normal (0) or high (100)."),
-        when("--max-running, -j N", "Run at most N of the job's tasks at once.", type=int),
-        advanced("--tmp SIZE", "Run only where the temporary disk is this large."),
-        advanced("--prefer-host HOST", "Prefer this host, and then its rack. Repeatable.", **LISTED),
-        advanced("--prefer-rack RACK", "Prefer workers in this rack. Repeatable.", **LISTED),
+        many("--max-running, -j N", "Run at most N of the job's tasks at once.", type=int),
     ]
 
 

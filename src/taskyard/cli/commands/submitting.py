@@ -12,11 +12,12 @@ from taskyard.cli.options import (
     ONCE,
     PAIRS,
     WHOM,
+    Heading,
     Option,
     Sectioned,
-    advanced,
     each,
     json_option,
+    many,
     pairs,
     request_options,
     when,
@@ -49,11 +50,14 @@ def _grid(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
 
 def shared_options() -> list[click.Parameter]:
     """Return the options that `run`, `submit` and `service start` share."""
-    what = partial(Option, "What to run")
-    many = partial(Option, "Many tasks")
-    failing = partial(Option, "After a failure")
-    setting = partial(Option, "Code and environment")
-    output = partial(Option, "Output and notifications")
+    what = partial(Option, Heading.WHAT)
+    output = partial(Option, Heading.OUTPUT)
+    after = partial(Option, Heading.AFTER)
+    setting = partial(Option, Heading.ENVIRONMENT)
+    failing = partial(Option, Heading.FAILURES)
+    together = partial(Option, Heading.TOGETHER)
+    items = partial(Option, Heading.ITEMS)
+    other = partial(Option, Heading.OTHER)
     ids: dict[str, Any] = {"metavar": "IDS", "multiple": True, "shell_complete": job_ids_or_names}
     return [
         what("--shell STRING", "Run STRING with bash -c, in place of COMMAND.", **ONCE),
@@ -68,22 +72,46 @@ def shared_options() -> list[click.Parameter]:
             multiple=True,
             callback=_grid,
         ),
-        many(
-            "--table FILE", "One task for each row of a CSV file. {lr} is its value in column lr.", type=_FILE, **ONCE
-        ),
+        many("--table FILE", "One task for each CSV row. {lr} is its column lr.", type=_FILE, **ONCE),
         many("--commands FILE", "Run each line of FILE as a shell command.", type=_FILE, **ONCE),
         many("--batch N", "Give each task N items. {} stands for all of them.", type=int),
         *request_options(),
         each("--pin", "Pin the task to cores that no other task uses.", is_flag=True),
-        where("--nodes N", "Start N tasks together, on N different workers.", type=int),
-        where("--preemptible", "Use any idle resources, and be evicted when other jobs need them.", is_flag=True),
-        when("--after", "After these jobs succeed; otherwise skip this one. IDS are ids or names.", **ids),
-        when("--after-any", "After these jobs end, however they do.", **ids),
-        when("--after-fail", "After these jobs end without success; otherwise skip this one.", **ids),
-        when("--after-start", "After these jobs have started.", **ids),
-        when("--after-each ID", "Each task after the same index of job ID succeeds.", **ONCE),
-        when("--begin WHEN", "Not before a time, date or delay, such as 22:00 or 2h."),
+        output(
+            "--output PATH",
+            "Append all output to this file, with {job} and {index} filled in. The path none discards it.",
+            shell_complete=file_names,
+        ),
+        output("--error PATH", "Like --output, but for stderr only.", shell_complete=file_names),
+        output("--truncate", "Empty these files before each attempt, or only once if tasks share them.", is_flag=True),
+        after("--after", "After these jobs succeed; otherwise skip this one. IDS are ids or names.", **ids),
+        after("--after-any", "After these jobs end, however they do.", **ids),
+        after("--after-fail", "After these jobs end without success; otherwise skip this one.", **ids),
+        after("--after-start", "After these jobs have started.", **ids),
+        after("--after-each ID", "Each task after the same index of job ID succeeds.", **ONCE),
         when("--hold", "Not before `taskyard release`.", is_flag=True),
+        when("--begin WHEN", "Not before a date, time (22:00) or delay (2h)."),
+        when("--timezone ZONE", "The zone of --begin and --every; yours by default."),
+        where("--preemptible", "Use any idle resources, and be evicted when other jobs need them.", is_flag=True),
+        setting("--cwd DIR", "The working directory; the current one by default.", type=click.Path(readable=False)),
+        setting("--env", "Set a variable; the rest are inherited. Repeatable.", **PAIRS),
+        setting("--task-env", "Like --env, but fill in {job} and {index}.", **PAIRS),
+        setting("--unset-env K", "Do not inherit this variable. Repeatable.", multiple=True),
+        setting("--clean-env", "Do not inherit any environment variables.", is_flag=True),
+        setting(
+            "--requirements FILE",
+            "Build an environment on each machine from this uv.lock, pyproject.toml or requirements.txt.",
+            shell_complete=file_names,
+        ),
+        setting("--setup COMMAND", "Run this shell command first, once on each machine."),
+        setting(
+            "--snapshot/--no-snapshot",
+            "Run a copy of the git project as it is now. By default, only workers without your files do.",
+            default=None,
+        ),
+        setting(
+            "--collect GLOB", "Bring back only these files from workers without your files. Repeatable.", multiple=True
+        ),
         failing("--retries N", "Retry a failed task up to N times, with pauses.", type=int),
         failing("--max-fails N", "Skip the remaining tasks once N tasks have failed.", type=int),
         failing(
@@ -91,62 +119,31 @@ def shared_options() -> list[click.Parameter]:
             "Whether to rerun a task whose worker is lost: never, if-dead (the default) or always.",
             type=click.Choice(["never", "if-dead", "always"]),
         ),
-        setting(
-            "--snapshot/--no-snapshot",
-            "Run a copy of the git project as it is now, so that later edits have no effect. By default, only workers"
-            " without your files use a copy.",
-            default=None,
-        ),
-        setting("--cwd DIR", "The working directory; the current one by default.", type=click.Path(readable=False)),
-        setting(
-            "--requirements FILE",
-            "Build an environment on each machine from this uv.lock, pyproject.toml or requirements.txt.",
-            shell_complete=file_names,
-        ),
-        setting("--setup COMMAND", "Run this shell command first, once on each machine."),
-        setting("--env", "Set a variable; the rest are inherited. Repeatable.", **PAIRS),
-        setting("--task-env", "Like --env, but fill in {job} and {index}.", **PAIRS),
-        setting("--unset-env K", "Do not inherit this variable. Repeatable.", multiple=True),
-        setting("--clean-env", "Do not inherit any environment variables.", is_flag=True),
-        output(
-            "--output PATH",
-            "Append all output to this file, with {job} and {index} filled in. The path none discards it.",
-            shell_complete=file_names,
-        ),
-        output("--error PATH", "Like --output, but for stderr only.", shell_complete=file_names),
-        output(
+        failing("--signal SIG@DURATION", "Send SIG this long before the time limit: USR1@90s."),
+        failing("--signal-to", **WHOM),
+        failing(
             "--notify TARGET",
             "Notify a webhook, mailto:ADDRESS or Apprise URL instead of your default; none turns it off. Repeatable.",
             multiple=True,
         ),
-        output("--notify-on EVENTS", "When to notify: any of start, end (the default) and fail.", multiple=True),
-        advanced("--signal SIG@DURATION", "Send SIG this long before the time limit: USR1@90s."),
-        advanced("--signal-to", **WHOM),
-        advanced(
-            "--truncate",
-            "Empty the --output and --error files before each attempt, or only once if tasks share them.",
-            is_flag=True,
-        ),
-        advanced(
-            "--collect GLOB", "Bring back only these files from workers without your files. Repeatable.", multiple=True
-        ),
-        advanced("--null, -0", "Split --each at NUL bytes, as from find -print0.", is_flag=True),
-        advanced(
+        failing("--notify-on EVENTS", "Notify at any of start, end (the default) and fail.", multiple=True),
+        together("--nodes N", "Start N tasks together, on N different workers.", type=int),
+        together("--total-cpus R", "Divide R CPUs among --parts tasks as CPUs come free.", type=int),
+        together("--parts E", "The number of tasks that share --total-cpus.", type=int),
+        items("--null, -0", "Split --each at NUL bytes, as from find -print0.", is_flag=True),
+        items(
             "--encoding NAME",
             "The encoding of the --each, --table or --commands file, such as cp1252; raw keeps its bytes.",
         ),
-        advanced(
+        items(
             "--unchecked-table",
             "Accept --table rows that look like a total or a row of units, or that have a decimal comma.",
             is_flag=True,
         ),
-        advanced("--placeholder TEXT", "Use TEXT as the placeholder instead of {}."),
-        advanced("--verbatim", "Do not fill in any placeholders.", is_flag=True),
-        advanced("--total-cpus R", "Divide R CPUs among --parts tasks, as CPUs come free.", type=int),
-        advanced("--parts E", "The number of tasks that share --total-cpus.", type=int),
-        advanced("--timezone ZONE", "The zone of --begin and --every; yours by default."),
-        advanced("--key TEXT", "Submit only once: if a job with this key exists, return that job."),
-        advanced("--no-defaults", "Ignore the project's defaults in taskyard.toml or pyproject.toml.", is_flag=True),
+        items("--placeholder TEXT", "Use TEXT as the placeholder instead of {}."),
+        items("--verbatim", "Do not fill in any placeholders.", is_flag=True),
+        other("--key TEXT", "Submit only once: if a job with this key exists, return that job."),
+        other("--no-defaults", "Ignore the project's defaults in taskyard.toml or pyproject.toml.", is_flag=True),
         click.Argument(["command"], nargs=-1, metavar="-- COMMAND...", shell_complete=file_names),
     ]
 
@@ -154,21 +151,33 @@ def shared_options() -> list[click.Parameter]:
 _command = partial(click.command, cls=Sectioned, context_settings={"allow_interspersed_args": False}, epilog=_EPILOG)
 
 
-@_command(params=shared_options())
-@click.option(
-    "-k", "--keep-order", is_flag=True, help="Print the tasks' output in index order, instead of as they finish."
-)
-@click.option("--tag", is_flag=True, help="Start each line of output with its task's item and a tab.")
-@click.option(
-    "--pty",
-    is_flag=True,
-    help="Run interactively in this terminal, as for a shell. The task ends if the terminal closes.",
-)
-@click.option(
-    "--detachable", is_flag=True, help="With --pty, let the task outlive the terminal. `taskyard attach` returns to it."
-)
+def _run_options() -> list[click.Parameter]:
+    """Return the options of `run`."""
+    output = partial(Option, Heading.OUTPUT, is_flag=True)
+    return [
+        *shared_options(),
+        output("--keep-order, -k", "Print output in index order, not as tasks finish."),
+        output("--tag", "Start each line with its task's item and a tab."),
+        each(
+            "--pty",
+            "Run interactively in this terminal, as for a shell. The task ends if the terminal closes.",
+            is_flag=True,
+        ),
+        each(
+            "--detachable",
+            "With --pty, let the task outlive the terminal. `taskyard attach` returns to it.",
+            is_flag=True,
+        ),
+    ]
+
+
+@_command(params=_run_options())
 def run(keep_order: bool, tag: bool, pty: bool, dry_run: bool, **options: Any) -> int:
     """Run a command, show its output, and exit with its status.
+
+    \b
+      taskyard run --cpus 4 --mem 8G -- make -j4
+      taskyard run --each files.txt -j 8 -- gzip -k {}
 
     If the job has many tasks, each task's output is printed in one piece, and the exit status is 1 unless all succeed.
     Ctrl-C cancels the job. If the terminal closes, the job keeps running.
@@ -193,7 +202,7 @@ def submit_options() -> list[click.Parameter]:
     """Return the options of `submit`, which `resubmit` takes too."""
     return [
         *shared_options(),
-        when("--every WHEN", "Repeat at an interval such as 6h, or by a cron expression."),
+        when("--every WHEN", "Repeat at an interval (6h) or by a cron expression."),
         when("--overlap", "Let runs of --every overlap.", is_flag=True),
         when("--estimate", "Say when the job would start, and submit nothing.", is_flag=True),
         each("--pty", "A terminal, to which `taskyard attach` connects.", is_flag=True),
