@@ -23,10 +23,10 @@ from taskyard.system import process_state
 from taskyard.system.home import TASK_HOME_VARIABLE
 from taskyard.worker.disk.journal import MARKER_VARIABLE
 from taskyard.worker.host.accounts import Account
-from taskyard.worker.keeper import posix_spawn
 from taskyard.worker.keeper.derived_port import DerivedPort
 from taskyard.worker.keeper.messages import Launch
 from taskyard.worker.keeper.output_files import SharedFile
+from taskyard.worker.keeper.posix_spawn import Spawner
 from taskyard.worker.keeper.script import PREFIX, ScriptFile
 from taskyard.worker.options import WorkerOptions
 
@@ -61,6 +61,7 @@ class Launcher:
     def __init__(self, options: WorkerOptions) -> None:
         self._options = options
         self._decode = msgpack.Decoder(Recipe).decode
+        self._spawner = Spawner()
         self._is_new = False  # the recipe has been loaded, and no attempt has been prepared from it
         self._inherited: dict[bytes, bytes] = {}  # the recipe's environment
         self._environment: dict[bytes, bytes] = {}  # that, with the present attempt's own variables
@@ -308,7 +309,7 @@ class Launcher:
             self._environment[b"_"] = program
         kept = [self._account_dir] if self.recipe.python and self._account_dir is not None else []
         if not (self.recipe.pty or kept or self.limits):
-            return posix_spawn.spawn(program, argv, self._environment, streams)
+            return self._spawner.spawn(program, argv, self._environment, streams)
         stdin, stdout, stderr = streams
         process = subprocess.Popen(
             argv,

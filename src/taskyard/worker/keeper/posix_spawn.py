@@ -9,6 +9,8 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import compress, count
+from operator import ne
 
 from taskyard.system import process_state
 from taskyard.system.process_state import libc
@@ -25,18 +27,44 @@ libc.posix_spawnattr_setflags(_attributes, _SET_PROCESS_GROUP | _SET_SIGNAL_DEFA
 libc.posix_spawnattr_setsigdefault(_attributes, b"\xff" * _SIGNAL_SET_BYTES)
 
 
-def spawn(program: bytes, argv: Sequence[bytes], environment: Mapping[bytes, bytes], streams: Sequence[int]) -> int:
-    """Start `program` in a process group of its own, with `streams` as its first descriptors. Return its pid."""
-    pid, actions = ctypes.c_int(), _Opaque()
-    libc.posix_spawn_file_actions_init(actions)
-    try:
+class Spawner:
+    """Starts programs one after another, and reuses the C structures that they have in common."""
+
+    def __init__(self) -> None:
+        self._streams: Sequence[int] = ()
+        self._actions = _Opaque()  # puts those in place
+        libc.posix_spawn_file_actions_init(self._actions)
+        self._names: list[bytes] = []  # of the environment variables
+        self._values: list[bytes] = []
+        self._entries = _strings([])  # the same, as NAME=value
+        self._pid = ctypes.pointer(ctypes.c_int())
+
+    def spawn(
+        self, program: bytes, argv: Sequence[bytes], environment: Mapping[bytes, bytes], streams: Sequence[int]
+    ) -> int:
+        """Start `program` in a process group of its own, with `streams` as its first descriptors. Return its pid."""
+        if streams != self._streams:
+            self._set_streams(streams)
+        self._set_environment(environment)
+        _check(libc.posix_spawn(self._pid, program, self._actions, _attributes, _strings(argv), self._entries))
+        return int(self._pid[0])
+
+    def _set_streams(self, streams: Sequence[int]) -> None:
+        self._streams = ()
+        libc.posix_spawn_file_actions_destroy(self._actions)
+        libc.posix_spawn_file_actions_init(self._actions)
         for number, descriptor in enumerate(streams):
-            _check(libc.posix_spawn_file_actions_adddup2(actions, descriptor, number))
-        entries = _strings([*map(b"=".join, environment.items())])
-        _check(libc.posix_spawn(ctypes.byref(pid), program, actions, _attributes, _strings(argv), entries))
-    finally:
-        libc.posix_spawn_file_actions_destroy(actions)
-    return pid.value
+            _check(libc.posix_spawn_file_actions_adddup2(self._actions, descriptor, number))
+        self._streams = streams
+
+    def _set_environment(self, environment: Mapping[bytes, bytes]) -> None:
+        names, values = list(environment), list(environment.values())
+        if names == self._names:
+            for at in compress(count(), map(ne, values, self._values)):
+                self._entries[at] = names[at] + b"=" + values[at]
+        else:
+            self._entries = _strings([*map(b"=".join, environment.items())])
+        self._names, self._values = names, values
 
 
 def _strings(words: Sequence[bytes]) -> "ctypes.Array[ctypes.c_char_p]":

@@ -18,7 +18,8 @@ from taskyard.worker.keeper.terminal import open_terminal
 
 NOTIFY_SECONDS = 0.02
 _ECHO_SECONDS = 0.001
-_READ_BYTES = 256 * 1024
+# A read of 128K or more has the C library map and unmap memory, which is slow for a line. So only a flood gets one.
+_READ_BYTES, _FLOOD_READ_BYTES = 64 * 1024, 256 * 1024
 _FLOOD_BYTES = 8 * 1024 * 1024  # after this much output, its pipe is enlarged
 _MOST_DRAINING_READS = 64  # a process outside the tree may hold the pipe too, and write for ever
 
@@ -35,6 +36,7 @@ class TaskOutput:
             self.writer.flush()
         self.streams: dict[int, int] = {}  # STDOUT or STDERR, by the reading end of each pipe
         self.caught_bytes = 0  # since a pipe was last enlarged
+        self.read_bytes = _READ_BYTES  # the most to read at once
         self.shared_files: dict[int, SharedFile] = {}  # by stream
         # To close at the end. Writing ends stay open too, so only data wakes the keeper.
         self.descriptors: list[int] = []
@@ -83,13 +85,15 @@ class TaskOutput:
     def catch(self, descriptor: int) -> str | None:
         """Read once from a pipe or terminal of the task, and write what came."""
         try:
-            stream, data = self.streams[descriptor], os.read(descriptor, _READ_BYTES)
+            stream, data = self.streams[descriptor], os.read(descriptor, self.read_bytes)
         except BlockingIOError:  # Ctrl-C discards what a terminal had yet to show
             return None
         self.caught_bytes += len(data)
+        if len(data) == _READ_BYTES:
+            self.read_bytes = _FLOOD_READ_BYTES
         if self.caught_bytes >= _FLOOD_BYTES and self.terminal is None:
             self.caught_bytes = 0
-            pipes.enlarge(descriptor, _READ_BYTES)
+            pipes.enlarge(descriptor, _FLOOD_READ_BYTES)
         return self.write(stream, self.shared_files[stream].whole_lines(data) if stream in self.shared_files else data)
 
     def write(self, stream: int, data: bytes) -> str | None:
