@@ -60,6 +60,27 @@ def test_a_map_that_is_given_up_cancels_what_has_not_started(shared):
     assert shared.rig.lines("ran") == ["0", "1"]
 
 
+@pytest.mark.parametrize(("buffersize", "cancelled"), [(None, 4), (3, 2)])
+def test_a_map_that_is_closed_before_its_first_result_cancels_what_has_not_started(shared, buffersize, cancelled):
+    with shared.executor(1) as pool:
+        results = pool.map(work.wait_for_go, range(5), buffersize=buffersize)
+        (job,) = pool.jobs
+        shared.started()
+        results.close()
+        shared.go()
+        assert list(results) == []
+    assert shared.client.wait(job).counts == {"succeeded": 1, "cancelled": cancelled}
+
+
+@pytest.mark.parametrize(("buffersize", "sent"), [(None, 5), (3, 3)])
+def test_a_map_that_is_never_read_runs_the_calls_that_it_has_sent(shared, buffersize, sent):
+    with shared.executor(1) as pool:
+        pool.map(work.wait_for_go, range(5), buffersize=buffersize)
+        (job,) = pool.jobs
+        shared.go()
+    assert shared.client.wait(job).counts == {"succeeded": sent}
+
+
 def test_a_map_that_the_collector_closes_amid_a_submission_blocks_nothing(shared, monkeypatch):
     monkeypatch.setattr("taskyard.client.calls.mapping._GIVE_UP_SECONDS", 0.01)
     with shared.executor(1) as pool:

@@ -3,11 +3,13 @@
 import os
 import sys
 import threading
+import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from inspect import GEN_CREATED, getgeneratorstate
+from itertools import chain, islice
 from typing import Any
 
 from taskyard.client.calls import linking, packing
@@ -21,6 +23,23 @@ _FIRST_CHUNK, _LARGEST_CHUNK = 16, 1024  # a `map` sends its first calls while i
 _CHUNK_BYTES = 1024 * 1024
 _GIVE_UP_SECONDS = 5.0
 _NewJob = Callable[[Iterable[ContextRef]], Ordered]
+
+
+class MapResults(chain[Any]):
+    """The iterator that `Executor.map` returns. As a `chain` of one generator, it adds no Python call to a result.
+
+    A generator that has not begun runs none of its code when it is closed, so `close` cancels the calls in that case.
+    Dropping it then cancels nothing, since programs call `map` for its effects alone, as with CPython's executors.
+    """
+
+    generator: Generator[Any, None, None]
+    mapping: "weakref.ref[Mapping]"  # the generator keeps it alive, and frees it with the last result
+
+    def close(self) -> None:
+        """Yield no more results, and cancel the calls that have not started."""
+        if getgeneratorstate(self.generator) == GEN_CREATED and (mapping := self.mapping()):
+            mapping.give_up()
+        self.generator.close()
 
 
 class Mapping:
@@ -93,7 +112,13 @@ class Mapping:
         self._stretches.append((job, len(items)))
         self._ahead += len(items)
 
-    def results(self, deadline: float | None, buffersize: int | None) -> Iterator[Any]:
+    def results(self, deadline: float | None, buffersize: int | None) -> MapResults:
+        """Return an iterator over the results."""
+        results = MapResults(generator := self._generate(deadline, buffersize))
+        results.generator, results.mapping = generator, weakref.ref(self)
+        return results
+
+    def _generate(self, deadline: float | None, buffersize: int | None) -> Generator[Any, None, None]:
         """Yield the results in order. With `buffersize`, send more inputs as results are taken."""
         streams: dict[Ordered, Iterator[Any]] = {}
         read: Counter[Ordered] = Counter()  # how many results the stretches so far have in each job
