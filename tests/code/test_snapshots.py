@@ -118,6 +118,26 @@ def test_a_failed_delivery_is_journalled_before_the_server_hears_of_it(rig, tmp_
     assert job.wait() == "failed"
 
 
+def test_a_delivery_after_the_job_was_lost_says_that_the_job_is_over(rig, tmp_path):
+    rig.start(worker=False)
+    agent = rig.agent_pid(rig.add_worker("far", "--no-shared-files").pid)
+    project, gate = Project(rig, tmp_path / "project"), tmp_path / "gate"
+    script = f"echo a > out; touch {gate}.up; until [ -e {gate} ]; do sleep 0.01; done; echo b > out; rm {gate}"
+    job = project.submit(shell=script, on="far", rerun="never")
+    until(gate.with_suffix(".up").exists, "the task to start")
+    os.kill(agent, signal.SIGSTOP)
+    try:
+        rig.client.config(unreachable_after="1s", lost_after="1s")
+        assert job.wait(60) == "lost"
+        gate.touch()
+        until(lambda: not gate.exists(), "the task to end")
+    finally:
+        os.kill(agent, signal.SIGCONT)
+    until(lambda: "could not be delivered" in detail(job), "the worker to report the delivery")
+    assert "the job is over" in detail(job) and "TASKYARD_SERVER" not in detail(job)
+    assert Path(detail(job).rpartition(" ")[2], "out").read_text() == "b\n"
+
+
 FINDER = """
 import importlib.util, sys
 class Finder:

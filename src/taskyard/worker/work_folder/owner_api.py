@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from taskyard.model.errors import Unavailable
+from taskyard.model.errors import Unauthorized, Unavailable
 from taskyard.model.messages.endpoint import parse_endpoint
 from taskyard.model.text import decode_json, encode_json
 from taskyard.transport import http_client
@@ -34,3 +34,5 @@ class OwnerApi:
                 return decode_json(answer, kind)
             except (http_client.NoAnswer, Unavailable):
                 time.sleep(_PAUSE_SECONDS)
+            except Unauthorized:  # the server's advice is for a user who holds the credential, and not for a worker
+                raise Unauthorized("its credential ended because the job is over or its token was revoked") from None
