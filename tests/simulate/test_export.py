@@ -4,8 +4,65 @@ import json
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
+from taskyard.model.command.spec import JobSpec, job_config_of
+from taskyard.model.records import Dependency, JobConfig
+from taskyard.model.reporting.history import PastJob
+from taskyard.model.resources import ResourceRequest
+from taskyard.model.states import Rerun
+from taskyard.simulate import traces
+from taskyard.store.views import history
 from tests.rig import until
+
+# What the scheduler keeps of a job, other than under the name of an option, and the field of the export that has it.
+EXPORTED_AS = {"indexes": "tasks", "task_configs": "cpus", "is_unsized": "total_cpus", "mem_bytes": "mem"}
+EXPORTED_AS |= {"gpu_mem_bytes": "gpu_mem", "tmp_bytes": "tmp", "prefer_hosts": "prefer_host"}
+EXPORTED_AS |= {"prefer_racks": "prefer_rack"}
+# The scheduler's own notes on a job, and what marks calls, contexts and services. None of these is an option.
+NOT_EXPORTED = """by_admin token revivals earlier_queues shown_config_index sent_input input_read_bytes calls replicas
+service never_evicts awaits_begin notifies accepting internal_error python context replica barred"""
+
+
+def test_the_export_has_a_field_for_all_that_a_job_is_scheduled_by():
+    kept = {*JobConfig.__struct_fields__, *ResourceRequest.__struct_fields__} - set(NOT_EXPORTED.split())
+    kept |= {name for name in JobSpec.__struct_fields__ if name.startswith("after")} - {"after_any", "after_fail"}
+    assert {EXPORTED_AS.get(name, name) for name in kept} <= set(PastJob.__struct_fields__)
+
+
+def test_every_field_of_the_export_is_filled_in():
+    """A field that `Ask` or `PastJob` gains fails this test, until a job here has it and the export gives it back."""
+    options = {"cpus": 2, "mem": "1G", "gpus": 1, "gpu_mem": "2G", "resources": {"licence": 1}, "time": "90s"}
+    options |= {"priority": 5, "labels": {"a": "b"}, "tmp": "3G", "on": ["w"], "avoid": ["x"], "queue": "night"}
+    options |= {"prefer_host": ["h"], "prefer_rack": ["r"], "nodes": 2, "preemptible": True, "max_running": 3}
+    options |= {"retries": 2, "max_fails": 4, "rerun": Rerun.ALWAYS}
+    config = job_config_of(JobSpec(command=["true"], **options), "ann")
+    config.id, config.begin_at, config.task_configs = 9, 50.0, [replace(config.task_configs[0], by_admin=True)]
+    kinds = ["after", "after-any", "after-fail", "after-start", "after-each"]
+    depends_on = [Dependency(9, parent, kind) for parent, kind in enumerate(kinds, 1)]
+    options |= {"id": 9, "user": "ann", "submitted_at": 1.0, "begin_at": 50.0, "priority_by_admin": True}
+    options |= {"after": (1, 2, 3), "after_start": (4,), "after_each": 5, "tasks": [(0, 1)]}
+
+    assert history._past_job(config, depends_on, 1.0, [(0, 1)]) == PastJob(**options)
+    assert set(PastJob.__struct_fields__) - set(options) == {"total_cpus", "usage"}
+    config = job_config_of(JobSpec(command=["true"], total_cpus=4, parts=2), "ann")
+    assert history._past_job(config, [], 1.0, []).total_cpus == 4
+
+
+def test_a_replay_keeps_the_temporary_disk_and_the_time_to_begin(rig):
+    rig.start()
+    first = rig.submit(["true"], tmp="1K", begin="1s")
+    assert rig.submit(["true"], after=[first.id]).wait() == "succeeded"
+    (trace := rig.dir / "run.jsonl").write_text(rig.cli("export").stdout)
+    parent, child = traces.read(str(trace)).arrivals
+    assert (parent.id, parent.task_config.request.tmp_bytes) == (first.id, 1024)
+    assert parent.at == child.at == first.show().begin_at
+
+    rig.submit(["true"]).wait()
+    trace.write_text(rig.cli("export").stdout)
+    for size, jobs in (("1K", 3), ("1023B", 1)):
+        (rig.dir / "cluster.toml").write_text(f'[[workers]]\ncpus = 1\ntmp = "{size}"')
+        assert rig.json("simulate", "run.jsonl", "--cluster", "cluster.toml")["jobs"] == jobs
 
 
 @pytest.mark.slow

@@ -148,6 +148,7 @@ def _offer(kind: WorkerKind, name: str, labels: dict[str, str]) -> Offer:
         gpus=tuple(
             Gpu(str(at), uuid, parse_size(size)) for at, (uuid, size) in enumerate(zip(ids, sizes, strict=True))
         ),
+        tmp_bytes=parse_size(kind.tmp) if kind.tmp else 0,
         resources=resource_amounts(kind.resources),
         max_tasks=MAX_AMOUNT,
     )

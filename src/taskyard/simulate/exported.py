@@ -40,12 +40,14 @@ def read(name: str, lines: Iterator[Line]) -> Workload:
             jobs[job.id].tasks += job.tasks
         else:
             jobs[job.id], places[job.id] = job, number
+    arrived_at: dict[int, float] = {}  # by id
     for job in jobs.values():
         if not job.tasks:
             workload.skipped["never ran"] += 1
             continue
         with at_line(name, places[job.id]):
-            workload.arrivals.append(_arrival(job))
+            workload.arrivals.append(arrival := _arrival(job, arrived_at))
+        arrived_at[job.id] = arrival.at
     return workload
 
 
@@ -57,18 +59,25 @@ def _decoded(line: str, kind: type[T]) -> T:
         raise BadInput(f"{printable(str(error)[:200])}. Fix that line, or run `taskyard export` again.") from None
 
 
-def _arrival(job: PastJob) -> Arrival:
-    """Convert an exported job into a job of the workload."""
+def _arrival(job: PastJob, arrived_at: dict[int, float]) -> Arrival:
+    """Convert an exported job into a job of the workload. `arrived_at` has the times of the earlier jobs, by id.
+
+    A job arrives at the time of its `--begin`, and not before the jobs that it depends on. It never arrives after its
+    first start, since `update --begin` may have set that time later.
+    """
     request = ResourceRequest(preemptible=job.preemptible, nodes=job.nodes or 0, is_unsized=job.total_cpus is not None)
     tasks = (job.tasks * job.nodes)[: job.nodes] if job.nodes else job.tasks  # some of its ranks may have no record
     if job.total_cpus is not None and (job.nodes or job.cpus or job.total_cpus < len(tasks)):
         raise BadInput("total_cpus takes neither cpus nor nodes, and must give each task one. Fix that line.")
+    submitted_at = number_in(str(job.submitted_at), "submitted_at", most=1e12)
+    parents = [arrived_at[parent] for parent in (*job.after, job.after_each) if parent in arrived_at]
+    at = min(max(submitted_at, job.begin_at or 0, *parents), submitted_at + min(wait for wait, _ in tasks))
     return Arrival(
-        at=number_in(str(job.submitted_at), "submitted_at", most=1e12),
+        at=at,
         user=job.user,
         task_config=task_config_of(job, TaskConfig(request, by_admin=job.priority_by_admin)),
         seconds=[seconds for _, seconds in tasks],
-        waits=[wait for wait, _ in tasks],
+        waits=[max(wait - (at - submitted_at), 0) for wait, _ in tasks],
         queue=job.queue or settings.DEFAULT_QUEUE,
         max_running=None if job.nodes else job.max_running,
         total_cpus=job.total_cpus,

@@ -9,6 +9,7 @@ from taskyard.model.command.spec import Ask
 from taskyard.model.configuration.settings import Value
 from taskyard.model.limits import MAX_AMOUNT, MAX_DURATION_SECONDS, MAX_SPREAD
 from taskyard.model.reporting.use import Use
+from taskyard.model.states import Rerun
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_DURATION_SECONDS)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_AMOUNT)]
@@ -25,6 +26,7 @@ class WorkerKind(
     mem: str | None = None  # None: as much as tasks ask for
     gpus: Annotated[int, msgspec.Meta(ge=0)] = 0
     gpu_mem: str | list[str] | None = None  # of all its GPUs, or of each
+    tmp: str | None = None  # the size of its temporary disk; None: large enough for any task
     resources: dict[str, float] = {}
     labels: dict[str, str] = {}
     host: str = ""
@@ -58,6 +60,11 @@ class PastJob(Ask, kw_only=True):
     max_running: _Positive | None = None
     after: tuple[int, ...] = ()  # the ids of the jobs that it waited for
     after_each: int | None = None  # the id of the job whose tasks it followed one by one
+    after_start: tuple[int, ...] = ()  # the ids of the jobs whose start it waited for
+    begin_at: float | None = None  # the time that --begin or --every set for it, in Unix seconds
+    retries: Count = 0
+    max_fails: _Positive | None = None
+    rerun: Rerun = Rerun.IF_DEAD
     usage: Use | None = None  # of one task: the means, and the highest peaks. Failed attempts are left out
     tasks: list[tuple[Seconds, Seconds]]  # the seconds that each task waited, and the seconds that it ran
 

@@ -81,6 +81,7 @@ def _past_job(
         priority=task_config.priority or None,
         priority_by_admin=task_config.by_admin,
         labels=dict(request.labels) or None,
+        tmp=exact_size(request.tmp_bytes) if request.tmp_bytes else None,
         on=list(request.on) or None,
         avoid=list(request.avoid) or None,
         prefer_host=list(request.prefer_hosts) or None,
@@ -91,5 +92,10 @@ def _past_job(
         max_running=config.max_running,
         after=tuple(sorted(after)),
         after_each=next((dependency.parent for dependency in depends_on if dependency.kind == "after-each"), None),
+        after_start=tuple(sorted({each.parent for each in depends_on if each.kind == "after-start"})),
+        begin_at=config.begin_at or None,
+        retries=config.retries,
+        max_fails=config.max_fails,
+        rerun=config.rerun,
         tasks=tasks,
     )
