@@ -4,9 +4,9 @@ from hashlib import sha256
 
 from taskyard.core.kinds import calls, contexts, replicas
 from taskyard.core.lifecycle import submission
-from taskyard.model.calls import PythonSpec, ReplicaSpec
 from taskyard.model.command import spec as specs
 from taskyard.model.command import spec_checks
+from taskyard.model.command.python_spec import PythonSpec, ReplicaSpec
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.messages import wire
 from taskyard.model.states import Cause

@@ -2,9 +2,10 @@
 
 import pytest
 
-from taskyard.model.call_graph import MOST_NAME_CHARACTERS, MOST_RELEASES, Release, ResumeName
+from taskyard.model.call_graph import MOST_RELEASES, Release, ResumeName
 from taskyard.model.calls import MOST_JOBS_TO_RETIRE, RunnersOf
 from taskyard.model.errors import BadInput
+from taskyard.model.limits import MAX_RESUME_NAME_LENGTH
 from taskyard.model.text import decode_json, encode_json
 
 
@@ -13,7 +14,7 @@ from taskyard.model.text import decode_json, encode_json
     [
         (Release, "starts", [0], MOST_RELEASES),
         (RunnersOf, "jobs", [1], MOST_JOBS_TO_RETIRE),
-        (ResumeName, "name", "é", MOST_NAME_CHARACTERS),
+        (ResumeName, "name", "é", MAX_RESUME_NAME_LENGTH),
     ],
 )
 def test_a_field_just_past_its_limit_is_refused_by_name(kind, field, unit, most):

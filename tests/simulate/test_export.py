@@ -7,7 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from taskyard.model.command.spec import JobSpec, job_config_of
-from taskyard.model.records import Dependency, JobConfig
+from taskyard.model.job_config import JobConfig
+from taskyard.model.records import Dependency
 from taskyard.model.reporting.history import PastJob
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import Rerun

@@ -1,12 +1,15 @@
 """Describe jobs, tasks and the reasons why they wait, for a terminal."""
 
+from __future__ import annotations
+
 import os
 import time
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from taskyard.cli.terminal import clock_time, notify
 from taskyard.client import Client
-from taskyard.model.api import ControlReply, Forecast, Progress, TaskOutcome, TaskView, Why
+from taskyard.model.api import TaskOutcome
 from taskyard.model.code.wording import mix_warning
 from taskyard.model.reasons import Code
 from taskyard.model.reporting.describing import describe_counts, last_outcome, skipping_parent
@@ -15,6 +18,9 @@ from taskyard.model.states import STARTED, UNFINISHED, UNSUCCESSFUL, Cause, Stat
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration
 from taskyard.system.home import acts_as_task
+
+if TYPE_CHECKING:
+    from taskyard.model.api import ControlReply, Forecast, Progress, TaskView, Why
 
 _FAILURES_NAMED = 5
 _RETRY_OPTIONS = {Cause.MEMORY_LIMIT: " --mem SIZE", Cause.TIME_LIMIT: " --time DURATION"}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from taskyard.cli.terminal import print_table
 from taskyard.model.api import JobSummary, ListedJob
-from taskyard.model.configuration.settings import DEFAULT_QUEUE
+from taskyard.model.job_config import DEFAULT_QUEUE
 from taskyard.model.reporting.describing import done, elapsed, shown_state
 from taskyard.model.reporting.waiting_words import remark
 from taskyard.model.units import format_duration

@@ -1,5 +1,7 @@
 """`taskyard.Client` and `taskyard.Job`, which can do all that the command line does."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, Unpack
@@ -39,13 +41,13 @@ class Client(CallRequests, CalendarRequests, UnattendedRequests, ServiceRequests
     sending it, so that a mistake starts no server.
     """
 
-    def __enter__(self) -> "Client":
+    def __enter__(self) -> Client:
         return self
 
     def __exit__(self, *exception: object) -> None:
         """There is nothing to close."""
 
-    def submit(self, command: "Iterable[Text] | None" = None, **options: Unpack[Options]) -> "Job":
+    def submit(self, command: Iterable[Text] | None = None, **options: Unpack[Options]) -> Job:
         """Submit a command, and return its `Job` as soon as the server has saved it.
 
         `command` is a list of arguments; for a shell command, give `shell="..."` instead. The options are those of
@@ -55,18 +57,18 @@ class Client(CallRequests, CalendarRequests, UnattendedRequests, ServiceRequests
         """
         return self.submit_spec(job_spec(command, with_defaults(options)))
 
-    def estimate(self, command: "Iterable[Text] | None" = None, **options: Unpack[Options]) -> api.Estimate:
+    def estimate(self, command: Iterable[Text] | None = None, **options: Unpack[Options]) -> api.Estimate:
         """Return when a job would start and end if it were submitted now. It takes what `submit` takes."""
         return self.estimate_spec(job_spec(command, with_defaults(options)))
 
-    def submit_spec(self, spec: JobSpec) -> "Job":
+    def submit_spec(self, spec: JobSpec) -> Job:
         """Submit a job that is already described by a `JobSpec`. Most programs use `submit` instead."""
         submitted = self.create_job(spec)
         return Job(self, submitted.id, notices=submitted.notices)
 
     def resubmit(
-        self, id: Id, command: "Iterable[Text] | None" = None, *, same_code: bool = False, **changes: Unpack[Options]
-    ) -> "Job":
+        self, id: Id, command: Iterable[Text] | None = None, *, same_code: bool = False, **changes: Unpack[Options]
+    ) -> Job:
         """Submit one of your jobs again, as `taskyard resubmit` does, and return the new `Job`.
 
         `command` and the options of `submit` replace the old job's. `after=[]` drops its dependencies. The new job
@@ -79,7 +81,7 @@ class Client(CallRequests, CalendarRequests, UnattendedRequests, ServiceRequests
         job.notices[:0] = notices
         return job
 
-    def job(self, id: Id) -> "Job":
+    def job(self, id: Id) -> Job:
         """Look up a job, or one task of it, by an id such as `12`, `"12.3"` or `"last"`."""
         found = self._look_up(id)
         return Job(self, found.id, found.index)
@@ -131,7 +133,7 @@ class Job(JobId):
     def _identity(self) -> tuple[str, int, int | None]:
         return str(self.client.named_endpoint), self.id, self.index
 
-    def task(self, index: int) -> "Job":
+    def task(self, index: int) -> Job:
         """Return a `Job` that stands for the task with this index."""
         return Job(self.client, self.id, index)
 
@@ -173,7 +175,7 @@ class Job(JobId):
 
         return deploying.results(self.client, self, timeout)
 
-    def fetch(self, folder: "str | os.PathLike[str] | None" = None, *, force: bool = False) -> "Fetched":
+    def fetch(self, folder: str | os.PathLike[str] | None = None, *, force: bool = False) -> Fetched:
         """Fetch the files that it wrote on workers without your files, as `Client.fetch` does."""
         return self.client.fetch(self, folder, force=force)
 
@@ -209,7 +211,7 @@ class Job(JobId):
         """Run the tasks that did not succeed again. The options are those of `Client.retry`."""
         return self.client.retry(self, **options)
 
-    def resubmit(self, command: "Iterable[Text] | None" = None, **changes: Any) -> "Job":
+    def resubmit(self, command: Iterable[Text] | None = None, **changes: Any) -> Job:
         """Submit it again with some options changed, as `Client.resubmit` does, and return the new `Job`."""
         return self.client.resubmit(self, command, **changes)
 

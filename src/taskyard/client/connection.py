@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from taskyard.model.api import ServerStatus
+from taskyard.model import api
 from taskyard.model.errors import TaskyardError, TooLarge, Unavailable
 from taskyard.model.limits import MAX_BODY_BYTES
 from taskyard.model.messages.endpoint import Endpoint, parse_endpoint
@@ -141,7 +141,7 @@ class Connection:
         if not (given := self.locator.given).socket:
             return None
         with suppress(NoAnswer, TaskyardError):
-            status = decode_json(http_client.request(given, "GET", "/server", timeout=2), ServerStatus)
+            status = decode_json(http_client.request(given, "GET", "/server", timeout=2), api.ServerStatus)
             if not status.leader:
                 return f"the server stands by: {status.problem or 'its leader does not answer. Check --listen there.'}"
         return None

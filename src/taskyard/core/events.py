@@ -17,8 +17,9 @@ from taskyard.model.calls import Append
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.configuration.members import Engine, Member
 from taskyard.model.configuration.settings import Value
+from taskyard.model.job_config import JobConfig
 from taskyard.model.messages import wire
-from taskyard.model.records import ANYONES, Dependency, JobConfig, JobRecord, WorkerOwnership
+from taskyard.model.records import ANYONES, Dependency, JobRecord, WorkerOwnership
 from taskyard.model.signals import Whom
 from taskyard.model.states import State
 from taskyard.model.timing.calendar import Booked, NewBooking

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 
+from taskyard.model.limits import MAX_RESUME_NAME_LENGTH
 from taskyard.model.states import State
 
 Task = tuple[int, int]  # a job's id, and a position in that job
@@ -14,7 +15,6 @@ Number = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Input = tuple[Number, Number, Number]  # the key by which a call's pickle names a future, and the source's task
 
 MOST_RELEASES = 10_000  # in one `Release`
-MOST_NAME_CHARACTERS = 200  # of the name under which calls are resumed
 RENEWAL_SECONDS = 3600.0  # how often a client says that it still has futures with stored results
 UNSEEN_HOLDER_SECONDS = 24 * 3600.0  # for how long such results are kept for a silent client on another machine
 
@@ -67,7 +67,7 @@ class Release(msgspec.Struct, forbid_unknown_fields=True):
 class ResumeName(msgspec.Struct, forbid_unknown_fields=True):
     """The name under which a user's program resumes its calls."""
 
-    name: Annotated[str, msgspec.Meta(min_length=1, max_length=MOST_NAME_CHARACTERS)]  # as in Executor(resume=NAME)
+    name: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_RESUME_NAME_LENGTH)]  # as in Executor(resume=NAME)
 
 
 class ResumeQuery(ResumeName):

@@ -36,3 +36,4 @@ MAX_SIMULATED_WORKERS = 100_000
 MAX_SIMULATED_GPUS = 1_000_000
 MAX_FILL_TASKS = 2_000_000  # the tasks that `simulate --fill` offers
 MAX_COMPARED_RUNS = 12  # the runs of `simulate --compare`
+MAX_RESUME_NAME_LENGTH = 200  # of the name under which calls are resumed

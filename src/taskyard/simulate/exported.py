@@ -9,6 +9,7 @@ import msgspec
 from taskyard.model.command.spec import task_config_of
 from taskyard.model.configuration import settings
 from taskyard.model.errors import BadInput
+from taskyard.model.job_config import DEFAULT_QUEUE
 from taskyard.model.reporting.history import PastJob, Setup
 from taskyard.model.resources import ResourceRequest, TaskConfig
 from taskyard.model.text import printable
@@ -78,7 +79,7 @@ def _arrival(job: PastJob, arrived_at: dict[int, float]) -> Arrival:
         task_config=task_config_of(job, TaskConfig(request, by_admin=job.priority_by_admin)),
         seconds=[seconds for _, seconds in tasks],
         waits=[max(wait - (at - submitted_at), 0) for wait, _ in tasks],
-        queue=job.queue or settings.DEFAULT_QUEUE,
+        queue=job.queue or DEFAULT_QUEUE,
         max_running=None if job.nodes else job.max_running,
         total_cpus=job.total_cpus,
         id=job.id,

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.errors import BadInput
+from taskyard.model.job_config import DEFAULT_QUEUE
 from taskyard.model.limits import MAX_AMOUNT, MAX_DURATION_SECONDS
 from taskyard.model.resources import ResourceRequest, TaskConfig
 from taskyard.model.text import quoted

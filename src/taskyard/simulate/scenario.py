@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from taskyard.core.scheduler import Scheduler, events
 from taskyard.model.command.spec import JobSpec
-from taskyard.model.configuration.settings import DEFAULT_QUEUE, Value
+from taskyard.model.configuration.settings import Value
+from taskyard.model.job_config import DEFAULT_QUEUE, JobConfig
 from taskyard.model.limits import MAX_SIZE_BYTES
 from taskyard.model.messages import wire
-from taskyard.model.records import Dependency, JobConfig, Snapshot
+from taskyard.model.records import Dependency, Snapshot
 from taskyard.model.resources import Load, TaskConfig
 from taskyard.simulate.cluster import Cluster
 from taskyard.simulate.workload import Arrival

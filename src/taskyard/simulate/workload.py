@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from taskyard.model.configuration.settings import DEFAULT_QUEUE, Value
+from taskyard.model.configuration.settings import Value
+from taskyard.model.job_config import DEFAULT_QUEUE
 from taskyard.model.reporting.history import WorkerKind
 from taskyard.model.resources import TaskConfig
 

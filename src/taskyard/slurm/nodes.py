@@ -6,7 +6,7 @@ import msgspec
 
 from taskyard.client import Client, NotFound
 from taskyard.model.api import BookingView, QueueView, WorkerView
-from taskyard.model.configuration.settings import DEFAULT_QUEUE
+from taskyard.model.job_config import DEFAULT_QUEUE
 from taskyard.model.resources import has_labels
 from taskyard.model.states import WorkerState
 from taskyard.model.text import natural_key, quoted

@@ -8,7 +8,7 @@ from taskyard.client.submission import surroundings
 from taskyard.client.submission.specs import job_spec
 from taskyard.model.command.launch_placeholders import literal
 from taskyard.model.command.spec import JobSpec, about
-from taskyard.model.configuration.settings import DEFAULT_QUEUE
+from taskyard.model.job_config import DEFAULT_QUEUE
 from taskyard.model.signals import signal_number
 from taskyard.model.text import quoted
 from taskyard.slurm import notation, places, variables

@@ -7,16 +7,8 @@ from msgspec import json
 from taskyard.model import records
 from taskyard.model.configuration.members import Member
 from taskyard.model.configuration.settings import Value
-from taskyard.model.records import (
-    CalendarRecord,
-    Counters,
-    Dependency,
-    JobConfig,
-    JobRecord,
-    LearnedStats,
-    RecentUse,
-    Snapshot,
-)
+from taskyard.model.job_config import JobConfig
+from taskyard.model.records import CalendarRecord, Counters, Dependency, JobRecord, LearnedStats, RecentUse, Snapshot
 from taskyard.model.task_status import DependencyState
 from taskyard.store import call_links, task_rows
 from taskyard.store.database import Connection, fact

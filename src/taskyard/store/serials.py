@@ -1,7 +1,7 @@
 """Give each job that asks for them a block of serial numbers, and find the job that has a number."""
 
 from taskyard.model.addressing.serials import SERIALS, Serials
-from taskyard.model.records import JobConfig
+from taskyard.model.job_config import JobConfig
 from taskyard.store.database import Connection
 
 

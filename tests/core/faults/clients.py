@@ -4,7 +4,8 @@ A program is run by a user or by a task. It may die at any point, and the server
 """
 
 from taskyard.core.scheduler import events
-from taskyard.model.calls import Append, PythonSpec, ReplicaSpec
+from taskyard.model.calls import Append
+from taskyard.model.command.python_spec import PythonSpec, ReplicaSpec
 from taskyard.model.errors import TaskyardError
 
 _CONTEXTS = [

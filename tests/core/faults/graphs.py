@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from taskyard.core.scheduler import events
 from taskyard.model.addressing.spans import positions
 from taskyard.model.call_graph import Ending, Link
-from taskyard.model.calls import Append, PythonSpec
+from taskyard.model.calls import Append
+from taskyard.model.command.python_spec import PythonSpec
 from taskyard.model.errors import TaskyardError
 from taskyard.model.messages import wire
 from taskyard.model.states import UNFINISHED, Cause, Rerun, State

@@ -2,7 +2,7 @@
 
 import pytest
 
-from taskyard.model.calls import PythonSpec
+from taskyard.model.command.python_spec import PythonSpec
 from taskyard.model.messages import wire
 from taskyard.model.states import Cause
 from tests.core import driving

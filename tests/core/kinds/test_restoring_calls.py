@@ -2,7 +2,7 @@
 
 import pytest
 
-from taskyard.model.calls import PythonSpec
+from taskyard.model.command.python_spec import PythonSpec
 from tests.core import driving
 from tests.core.calling import call_again, close, open_context
 

@@ -5,7 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from taskyard.model.calls import CLIENT_GONE_SECONDS, UNSEEN_CLIENT_SECONDS, PythonSpec
+from taskyard.model.calls import CLIENT_GONE_SECONDS, UNSEEN_CLIENT_SECONDS
+from taskyard.model.command.python_spec import PythonSpec
 from taskyard.model.command.spec import JobSpec
 from taskyard.server.api import submitting
 from taskyard.server.commit.loop import CommitLoop

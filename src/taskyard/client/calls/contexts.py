@@ -18,7 +18,7 @@ from taskyard.client.requests.calls import CallRequests
 from taskyard.client.submission.specs import job_spec
 from taskyard.inheritance.settings import interpreter_flags
 from taskyard.inheritance.setup import origin_of
-from taskyard.model.calls import PythonSpec, ReplicaSpec
+from taskyard.model.command.python_spec import PythonSpec, ReplicaSpec
 from taskyard.model.command.spec import Ask, JobSpec, about, check_count, task_config_of
 from taskyard.model.errors import BadInput, NotFound
 from taskyard.model.text import encode_json

@@ -25,10 +25,10 @@ from taskyard.client.code.capturing import Capture
 from taskyard.client.submission.specs import CallOptions, job_spec, with_defaults
 from taskyard.inheritance.settings import HASH_SEED
 from taskyard.internals.dask import SizedForDask
-from taskyard.model.call_graph import MOST_NAME_CHARACTERS
 from taskyard.model.command.spec import JobSpec, check_count
 from taskyard.model.command.spec_checks import check
 from taskyard.model.errors import BadInput
+from taskyard.model.limits import MAX_RESUME_NAME_LENGTH
 from taskyard.system.home import acts_as_task, configured_server
 
 T = TypeVar("T")
@@ -81,8 +81,8 @@ class Executor(concurrent.futures.Executor, SizedForDask):
         check_count(max_tasks_per_child, "max_tasks_per_child", 1)
         if resume is not None and not (isinstance(resume, str) and resume.isprintable() and resume):
             raise BadInput('resume must be a name of printable characters, as in Executor(resume="sweep").')
-        if resume and len(resume) > MOST_NAME_CHARACTERS:
-            raise BadInput(f"the name for resume is past the limit of {MOST_NAME_CHARACTERS} characters.")
+        if resume and len(resume) > MAX_RESUME_NAME_LENGTH:
+            raise BadInput(f"the name for resume is past the limit of {MAX_RESUME_NAME_LENGTH} characters.")
         self._resume = resume or ""
         self._client, self._detach, self._max_running = client or Client(), detach, max_workers
         self._calls_per_runner = max_tasks_per_child

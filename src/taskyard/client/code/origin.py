@@ -1,5 +1,7 @@
 """Decide where a new job's code comes from. Outside a project, this costs only a few system calls."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Callable
@@ -9,9 +11,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from taskyard.client.connection import Connection
-from taskyard.model.api import Retry
-from taskyard.model.calls import PythonSpec
 from taskyard.model.code.record import WORK_FOLDER_VARIABLE, Code, JobCode
+from taskyard.model.command.python_spec import PythonSpec
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput
 from taskyard.model.text import to_bytes
@@ -19,12 +20,15 @@ from taskyard.system.git_root import find_root
 from taskyard.system.home import Home, acts_as_task
 
 if TYPE_CHECKING:
+    from taskyard.model.api import Retry
+
+if TYPE_CHECKING:
     from taskyard.client.code.capturing import Capture
 
 T = TypeVar("T")
 
 
-def capture(spec: JobSpec, home: Home) -> "Capture | None":
+def capture(spec: JobSpec, home: Home) -> Capture | None:
     """Record the code of a job that is about to be submitted. Return None if it has none to send.
 
     A job that a task submits from a snapshot runs that same snapshot, so its spec gets the task's own code.
@@ -45,7 +49,7 @@ def _python_of(spec: JobSpec) -> PythonSpec | None:
     return spec.python or (spec.service.python if spec.service else None)
 
 
-def submit(spec: JobSpec, taken: "Capture | None", connection: Connection, send: Callable[[JobSpec], T]) -> T:
+def submit(spec: JobSpec, taken: Capture | None, connection: Connection, send: Callable[[JobSpec], T]) -> T:
     """Send a job's code, and then have `send` submit the job with the record of it."""
     if taken is None:
         return send(spec)

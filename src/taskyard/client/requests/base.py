@@ -1,5 +1,7 @@
 """What all the requests of `Client` share: the connection, and the paths of jobs and other named things."""
 
+from __future__ import annotations
+
 import os
 from typing import TYPE_CHECKING
 
@@ -28,7 +30,7 @@ class BaseClient:
         self,
         server: str | None = None,
         *,
-        home: "str | os.PathLike[str] | None" = None,
+        home: str | os.PathLike[str] | None = None,
         start: bool = True,
         revive: bool = True,
     ) -> None:
@@ -53,7 +55,7 @@ class BaseClient:
         """Return the server's process details and health."""
         return self._call("GET", "/server", api.ServerStatus)
 
-    def identity(self) -> "Identity":
+    def identity(self) -> Identity:
         """Return the user and role that the server knows this client as."""
         from taskyard.model.access import Identity
 

@@ -1,5 +1,7 @@
 """The requests that take machines out of general use: bookings and drains."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -23,12 +25,12 @@ class CalendarRequests(BaseClient):
         self,
         machine: str,
         *,
-        start: "str | datetime | timedelta" = "now",
-        until: "str | datetime | timedelta",
+        start: str | datetime | timedelta = "now",
+        until: str | datetime | timedelta,
         user: str | None = None,
         gpus: Iterable[int | str] = (),
         reason: str = "",
-    ) -> "Booked":
+    ) -> Booked:
         """Book a machine for a user or, with no `user`, for maintenance. It needs an admin.
 
         `start` and `until` are written as for `begin`, and a duration counts from now. `gpus` has the ids of the GPUs
@@ -74,7 +76,7 @@ class CalendarRequests(BaseClient):
         return self._call("POST", named_path("host", host, "/resume"), list[api.WorkerView])
 
 
-def _as_text(moment: "str | datetime | timedelta") -> str:
+def _as_text(moment: str | datetime | timedelta) -> str:
     """Write a point in time, or a duration from now, as the command line takes it."""
     from datetime import datetime, timedelta
 
@@ -83,7 +85,7 @@ def _as_text(moment: "str | datetime | timedelta") -> str:
     return moment.isoformat() if isinstance(moment, datetime) else str(moment)
 
 
-def _new_drain(reason: str) -> "NewDrain":
+def _new_drain(reason: str) -> NewDrain:
     """Return the checked body of a request to drain."""
     from taskyard.model.timing.calendar import NewDrain, check_reason
 

@@ -1,12 +1,18 @@
 """The requests about Python calls: their contexts, their results, and the calls that can be resumed."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from taskyard.client.requests.base import job_path
 from taskyard.client.requests.cluster import ClusterRequests
 from taskyard.client.requests.control import ControlRequests
 from taskyard.client.requests.jobs import JobRequests
 from taskyard.client.submission.specs import to_struct
 from taskyard.model import api
-from taskyard.model.call_graph import ResumeKeys, ResumeName, ResumeQuery
+
+if TYPE_CHECKING:
+    from taskyard.model.call_graph import ResumeKeys, ResumeQuery
 
 
 class CallRequests(JobRequests, ControlRequests, ClusterRequests):
@@ -30,8 +36,12 @@ class CallRequests(JobRequests, ControlRequests, ClusterRequests):
 
     def resumable_calls(self, query: ResumeQuery) -> list[ResumeKeys]:
         """Return one page of the keys by which `Executor(resume=NAME)` recognises the calls of earlier runs."""
+        from taskyard.model.call_graph import ResumeKeys
+
         return self._call("GET", "/resumable-calls", list[ResumeKeys], query)
 
     def drop_resumable_calls(self, name: str) -> None:
         """Cancel the waiting calls that ended programs have left under this name, unless a program has joined them."""
+        from taskyard.model.call_graph import ResumeName
+
         self._call("POST", "/resumable-calls/drop", type(None), to_struct({"name": name}, ResumeName), waiting=True)

@@ -1,5 +1,7 @@
 """The requests that change jobs which have been submitted."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Unpack
 
 from taskyard.client.code import origin
@@ -74,7 +76,7 @@ class ControlRequests(BaseClient):
         return result
 
     def prune_jobs(
-        self, ids: "Ids | None" = None, *, older_than: "str | timedelta | None" = None, dry_run: bool = False
+        self, ids: Ids | None = None, *, older_than: str | timedelta | None = None, dry_run: bool = False
     ) -> api.Pruned:
         """Delete these jobs, if they have finished, and with `older_than` only if they did so longer ago than that.
 
@@ -90,6 +92,6 @@ class ControlRequests(BaseClient):
         path = "/prune" if ids is None else job_path(ids, "/prune")
         return self._call("POST", path, api.Pruned, request, repeatable=ids is None, timeout=None)
 
-    def prune(self, older_than: "str | timedelta") -> int:
+    def prune(self, older_than: str | timedelta) -> int:
         """Delete the jobs that finished longer ago than `older_than`, and return how many there were."""
         return self.prune_jobs(older_than=older_than).jobs

@@ -1,5 +1,7 @@
 """The requests that submit jobs, look at them, and fetch their files."""
 
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -28,15 +30,15 @@ _PAGE = 5000
 class JobRequests(BaseClient):
     """The part of `Client` that submits, lists and waits for jobs."""
 
-    def capture_code(self, spec: JobSpec) -> "Capture | None":
+    def capture_code(self, spec: JobSpec) -> Capture | None:
         """Record a job's code as it is now, for a later `create_job`."""
         return origin.capture(spec, self._connection.home)
 
-    def resend_code(self, code: "Capture") -> None:
+    def resend_code(self, code: Capture) -> None:
         """Send the server what it lacks of the code of a job that has been created."""
         code.resend(self._connection)
 
-    def create_job(self, spec: JobSpec, code: "Capture | None" = None) -> api.Submitted:
+    def create_job(self, spec: JobSpec, code: Capture | None = None) -> api.Submitted:
         """Send a `JobSpec` with its code, and return the server's answer. A resent request creates no second job."""
         check(spec)
         once = f"Idempotency-Key: {time.time_ns():x}{os.urandom(12).hex()}\r\n"
@@ -65,7 +67,7 @@ class JobRequests(BaseClient):
 
     def jobs(
         self,
-        ids: "Ids | None" = None,
+        ids: Ids | None = None,
         *,
         all: bool = False,
         name: Values = None,
@@ -111,7 +113,7 @@ class JobRequests(BaseClient):
         since: float | None = None,
         forecast: bool = False,
         details: bool = False,
-    ) -> "list[JobTasks]":
+    ) -> list[JobTasks]:
         """List the unfinished tasks of all matching jobs. Waiting tasks come as ranges.
 
         With `since`, a Unix time, list all tasks of the matching jobs that had not ended by then. With `forecast`,
@@ -196,7 +198,7 @@ class JobRequests(BaseClient):
 
         return self._call("GET", job_path(id, "/diff"), Diff).patch
 
-    def fetch(self, id: Id, folder: "str | os.PathLike[str] | None" = None, *, force: bool = False) -> "Fetched":
+    def fetch(self, id: Id, folder: str | os.PathLike[str] | None = None, *, force: bool = False) -> Fetched:
         """Fetch the files that a job wrote on workers without your files, as `taskyard fetch` does.
 
         The result lists what was `written`, what was `renamed` because a newer file had its name, and any `problems`.
@@ -205,7 +207,7 @@ class JobRequests(BaseClient):
 
         return fetching.fetch(self._connection, self._look_up(id), folder, force=force)
 
-    def fetch_into_project(self, job: int) -> "Fetched":
+    def fetch_into_project(self, job: int) -> Fetched:
         """Fetch a job's files into the project that it came from, wherever the current directory is."""
         from taskyard.client.code import fetching
 

@@ -1,5 +1,7 @@
 """The client's methods for services."""
 
+from __future__ import annotations
+
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -46,12 +48,12 @@ class ServiceRequests(JobRequests, ControlRequests, StreamRequests):
     def start_service(
         self,
         name: str,
-        command: "Iterable[Text] | None" = None,
+        command: Iterable[Text] | None = None,
         *,
         wait: bool = False,
         timeout: float | None = None,
         **options: Any,
-    ) -> "ServiceView":
+    ) -> ServiceView:
         """Keep a command running as a service, in place of any service of yours with this name.
 
         The options are those of `taskyard service start`, with `_` for `-`. With `wait`, return only when the service
@@ -78,7 +80,7 @@ class ServiceRequests(JobRequests, ControlRequests, StreamRequests):
         wait: bool = True,
         timeout: float | None = None,
         **options: Any,
-    ) -> "ServiceView":
+    ) -> ServiceView:
         """Start a service that answers JSON requests with `function(loaded context, request)`.
 
         ```python
@@ -97,13 +99,13 @@ class ServiceRequests(JobRequests, ControlRequests, StreamRequests):
         fields = serving.service_options(function, context, batch, batch_wait, options)
         return self.start_service(name, wait=wait, timeout=timeout, **fields)
 
-    def services(self) -> "list[ServiceView]":
+    def services(self) -> list[ServiceView]:
         """List every user's services."""
         from taskyard.model.reporting.services import ServiceView
 
         return self._call("GET", "/services", list[ServiceView])
 
-    def service(self, name: str) -> "ServiceView":
+    def service(self, name: str) -> ServiceView:
         """Look up a service of yours by its name, or another user's as `"OWNER/NAME"`."""
         owner, name = split_name(name, self.identity().user)
         similar = [each for each in self.services() if each.name == name]
@@ -118,7 +120,7 @@ class ServiceRequests(JobRequests, ControlRequests, StreamRequests):
 
         return self._call("POST", "/services/stop", StoppedService, StopService(name), repeatable=False).jobs
 
-    def forward(self, listener: "socket.socket", request: "tunnels.Request", report: Callable[[str], None]) -> None:
+    def forward(self, listener: socket.socket, request: tunnels.Request, report: Callable[[str], None]) -> None:
         """Carry this account's connections to `listener` through tunnels, until the process is interrupted."""
         import uvloop
 
@@ -126,7 +128,7 @@ class ServiceRequests(JobRequests, ControlRequests, StreamRequests):
 
         uvloop.run(Forwarder(self._connection, request, report).run(listener))
 
-    def wait_for_service(self, name: str, job: int, timeout: float | None = None) -> "ServiceView":
+    def wait_for_service(self, name: str, job: int, timeout: float | None = None) -> ServiceView:
         """Wait until this job has taken a service's name over and is ready. See `start_service` for the errors."""
         began, user, has_told = time.monotonic(), self.identity().user, False
         while True:

@@ -1,5 +1,7 @@
 """The client's methods for the output and the input of tasks."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import suppress
 

@@ -1,5 +1,7 @@
 """The requests for work that nobody watches: schedules, and the settings of notifications."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -18,19 +20,19 @@ if TYPE_CHECKING:
 class UnattendedRequests(BaseClient):
     """The part of `Client` that manages schedules and notifications."""
 
-    def schedules(self) -> "list[ScheduleView]":
+    def schedules(self) -> list[ScheduleView]:
         """List the schedules that `submit(..., every=...)` has made. Each has the id of its first run."""
         from taskyard.model.timing.schedules import ScheduleView
 
         return self._call("GET", "/schedules", list[ScheduleView])
 
-    def pause_schedule(self, id: Id) -> "ScheduleView":
+    def pause_schedule(self, id: Id) -> ScheduleView:
         """Make no more runs of a schedule until it is resumed."""
         from taskyard.model.timing.schedules import ScheduleView
 
         return self._call("POST", f"{_path(id)}/pause", ScheduleView)
 
-    def resume_schedule(self, id: Id) -> "ScheduleView":
+    def resume_schedule(self, id: Id) -> ScheduleView:
         """Let a paused schedule go on from its next time."""
         from taskyard.model.timing.schedules import ScheduleView
 

@@ -11,7 +11,6 @@ import msgspec
 from taskyard.client.job_filter import JobFilter, flatten
 from taskyard.client.submission import project, surroundings
 from taskyard.client.submission.surroundings import os_text
-from taskyard.model.api import Update
 from taskyard.model.command import grid
 from taskyard.model.command.service import NOT_FOR_SERVICES
 from taskyard.model.command.spec import JobSpec, about, task_config_of
@@ -23,8 +22,10 @@ from taskyard.system.home import TASK_HOME_VARIABLE
 if TYPE_CHECKING:
     from datetime import datetime, timedelta
 
+    from taskyard.model.api import Update
+
 T = TypeVar("T")
-U = TypeVar("U", bound=Update)
+U = TypeVar("U", bound="Update")
 Text: TypeAlias = "str | bytes | os.PathLike[str] | int | float"
 
 

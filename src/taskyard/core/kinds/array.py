@@ -9,7 +9,7 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.kind import Kind
 from taskyard.core.state.ledger import Place
-from taskyard.model.records import JobConfig
+from taskyard.model.job_config import JobConfig
 from taskyard.model.resources import ResourceRequest
 
 

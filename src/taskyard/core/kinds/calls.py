@@ -16,8 +16,9 @@ from taskyard.core.state.ledger import Allocation, Place, Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.indexes import Indexes, check_task_count
 from taskyard.model.errors import TaskyardError
+from taskyard.model.job_config import Calls
 from taskyard.model.messages.wire import Ended
-from taskyard.model.records import Calls, Outcome
+from taskyard.model.records import Outcome
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import State
 

@@ -9,8 +9,9 @@ from taskyard.core.kinds.services import ServiceKind
 from taskyard.core.kinds.total_cpus import TotalCpusKind
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
+from taskyard.model.job_config import JobConfig
 from taskyard.model.reasons import Reason
-from taskyard.model.records import JobConfig, JobRecord
+from taskyard.model.records import JobRecord
 
 
 def kind_for(config: JobConfig) -> type[ArrayKind]:

@@ -14,8 +14,8 @@ from taskyard.core.state.ledger import Allocation, Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
 from taskyard.model.command.spec import Ask
 from taskyard.model.errors import BadInput, Forbidden
+from taskyard.model.job_config import JobConfig
 from taskyard.model.messages.wire import Key
-from taskyard.model.records import JobConfig
 from taskyard.model.resources import ResourceRequest
 
 

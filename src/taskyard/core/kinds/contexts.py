@@ -18,8 +18,8 @@ from taskyard.core.state.ledger import Place
 from taskyard.model import task_status
 from taskyard.model.command.spec import Ask
 from taskyard.model.errors import BadInput
+from taskyard.model.job_config import JobConfig
 from taskyard.model.messages.wire import Ended, Key
-from taskyard.model.records import JobConfig
 from taskyard.model.states import UNSTARTED, Cause, State, WorkerState, attempt_state
 
 _UNUSED_SECONDS = 30.0  # a new context stays open for this long, for the job that is about to name it

@@ -6,7 +6,7 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.kind import Task
 from taskyard.model.addressing.selectors import parse_selectors
 from taskyard.model.command.spec import JobSpec
-from taskyard.model.records import JobConfig
+from taskyard.model.job_config import JobConfig
 
 
 def inherit(cluster: ClusterState, spec: JobSpec, config: JobConfig, submitter: int | None) -> None:

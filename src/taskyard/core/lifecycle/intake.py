@@ -13,7 +13,8 @@ from taskyard.model.call_graph import Ending, Task
 from taskyard.model.calls import Append
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput
-from taskyard.model.records import Dependency, JobConfig
+from taskyard.model.job_config import JobConfig
+from taskyard.model.records import Dependency
 
 
 def submit(

@@ -11,7 +11,8 @@ from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.errors import BadInput
-from taskyard.model.records import Dependency, JobConfig, JobRecord
+from taskyard.model.job_config import JobConfig
+from taskyard.model.records import Dependency, JobRecord
 from taskyard.model.task_status import DependencyState, TaskStatus, unsent
 
 

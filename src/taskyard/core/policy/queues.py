@@ -5,8 +5,9 @@ from msgspec.structs import replace
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.fair_share import CPUS, GPUS
 from taskyard.core.state.job import in_queue
-from taskyard.model.configuration.settings import DEFAULT_QUEUE, Queue
+from taskyard.model.configuration.settings import Queue
 from taskyard.model.errors import BadInput, TaskyardError
+from taskyard.model.job_config import DEFAULT_QUEUE
 from taskyard.model.resources import ResourceRequest, TaskConfig
 from taskyard.model.text import quoted
 from taskyard.model.units import WHOLE, format_duration

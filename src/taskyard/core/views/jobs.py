@@ -13,8 +13,9 @@ from taskyard.model.access import Caller
 from taskyard.model.addressing.spans import Span, positions
 from taskyard.model.call_graph import Task
 from taskyard.model.calls import Append
+from taskyard.model.job_config import Calls
 from taskyard.model.messages.wire import Key
-from taskyard.model.records import Calls, WorkerOwnership
+from taskyard.model.records import WorkerOwnership
 from taskyard.model.resources import ResourceRequest, TaskConfig
 from taskyard.model.states import Rerun, State
 from taskyard.model.task_status import TaskStatus

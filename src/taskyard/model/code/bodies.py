@@ -5,8 +5,8 @@ from typing import Annotated
 
 import msgspec
 
-from taskyard.model.calls import BlobName
 from taskyard.model.code.record import Path
+from taskyard.model.command.python_spec import BlobName
 from taskyard.model.resources import Finite, Natural
 
 BATCH_BYTES = 8 * 1024 * 1024  # a request or an answer takes no further piece or file once it has this much

@@ -13,8 +13,8 @@ from enum import IntEnum
 import msgspec
 from msgspec import msgpack
 
-from taskyard.model.calls import BlobName
 from taskyard.model.code.record import is_inside
+from taskyard.model.command.python_spec import BlobName
 from taskyard.model.errors import BadInput
 
 PART_BYTES = 4 * 1024 * 1024  # the most of one file that goes into a piece

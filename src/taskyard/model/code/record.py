@@ -4,8 +4,8 @@ from typing import Annotated
 
 import msgspec
 
-from taskyard.model.calls import BlobName
 from taskyard.model.command.environment import Environment
+from taskyard.model.command.python_spec import BlobName
 from taskyard.model.resources import Finite
 
 Version = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]  # identifies the content of a project's source files

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import msgspec
 
-from taskyard.model.calls import PythonSpec
 from taskyard.model.code.record import Code
 from taskyard.model.command.environment import Environment
+from taskyard.model.command.python_spec import PythonSpec
 from taskyard.model.process_state import ProcessState
 from taskyard.model.signals import Whom
 from taskyard.model.text import from_bytes

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from taskyard.model.calls import PythonSpec
+from taskyard.model.command.python_spec import PythonSpec
 from taskyard.model.errors import BadInput, TooLarge
 from taskyard.model.limits import MAX_AMOUNT, MAX_REPLICAS, MAX_SCRIPT_BYTES
 from taskyard.model.resources import check_name

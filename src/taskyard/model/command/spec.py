@@ -12,17 +12,16 @@ import msgspec
 
 from taskyard.model import limits
 from taskyard.model.addressing.indexes import NO_INDEXES, check_task_count, parse_indexes
-from taskyard.model.calls import PythonSpec
 from taskyard.model.code.record import Code
 from taskyard.model.command import grid as grids
 from taskyard.model.command import launch_placeholders
 from taskyard.model.command.environment import Environment
+from taskyard.model.command.python_spec import PythonSpec
 from taskyard.model.command.recipe import EarlySignal, Window
 from taskyard.model.command.service import ServiceSpec, rules_of
-from taskyard.model.configuration.settings import DEFAULT_QUEUE
 from taskyard.model.errors import BadInput
+from taskyard.model.job_config import DEFAULT_QUEUE, Calls, JobConfig, Replicas
 from taskyard.model.process_state import ProcessState
-from taskyard.model.records import Calls, JobConfig, Replicas
 from taskyard.model.resources import ResourceRequest, TaskConfig, check_name
 from taskyard.model.signals import Whom, signal_number
 from taskyard.model.states import Rerun

@@ -6,7 +6,7 @@ import re
 from taskyard.model import limits
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.addressing.selectors import parse_dependency
-from taskyard.model.calls import PythonSpec
+from taskyard.model.command.python_spec import PythonSpec
 from taskyard.model.command.service import NOT_FOR_SERVICES
 from taskyard.model.command.spec import (
     ITEM_SOURCES,

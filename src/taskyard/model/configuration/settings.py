@@ -14,11 +14,10 @@ from taskyard.model.configuration.pool_settings import POOL_SETTINGS, Pool, chec
 from taskyard.model.configuration.readers import Setting
 from taskyard.model.configuration.readers import Value as Value
 from taskyard.model.errors import BadInput
+from taskyard.model.job_config import DEFAULT_QUEUE
 from taskyard.model.limits import MAX_AMOUNT
 from taskyard.model.text import quoted
 from taskyard.model.units import parse_duration, parse_size, thousandths
-
-DEFAULT_QUEUE = "default"
 
 
 class Queue(msgspec.Struct, frozen=True, kw_only=True):

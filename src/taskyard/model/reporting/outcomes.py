@@ -1,7 +1,13 @@
 """Describe what a request to change jobs did, for the command line, Slurm's commands and the pages."""
 
-from taskyard.model.api import ControlReply, Pending
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from taskyard.model.text import plural
+
+if TYPE_CHECKING:
+    from taskyard.model.api import ControlReply, Pending
 
 _MOST_SENTENCES = 5
 # For each action: the verb once it is done, and the verb while workers are still stopping tasks.

@@ -1,9 +1,15 @@
 """Describe live use in words, for the command line and the web pages."""
 
-from taskyard.model.api import AttemptView, GpuView, WorkerView
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from taskyard.model.reporting.use import Asked, Use
 from taskyard.model.text import plural
 from taskyard.model.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from taskyard.model.api import AttemptView, GpuView, WorkerView
 
 
 def describe_use(usage: Use, asked: Asked | None = None) -> str:

@@ -4,8 +4,8 @@ import time
 
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import TooLarge
+from taskyard.model.job_config import JobConfig
 from taskyard.model.limits import MAX_SCHEDULES
-from taskyard.model.records import JobConfig
 from taskyard.model.timing.schedules import Schedule
 from taskyard.store import schedules
 from taskyard.store.database import Connection

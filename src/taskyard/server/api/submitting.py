@@ -16,7 +16,8 @@ from taskyard.model.command import spec as specs
 from taskyard.model.command.items import PAGE_ITEMS, in_groups
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput, NotFound
-from taskyard.model.records import Dependency, JobConfig, JobRecord
+from taskyard.model.job_config import JobConfig
+from taskyard.model.records import Dependency, JobRecord
 from taskyard.model.states import State
 from taskyard.model.text import abridged, encode_json, quoted
 from taskyard.model.timing.schedules import first_start, with_due_time

@@ -2,10 +2,10 @@
 
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import BadInput, Forbidden
+from taskyard.model.job_config import JobConfig
 from taskyard.model.notifications import targets
 from taskyard.model.notifications.messages import Mail, Subscription
 from taskyard.model.notifications.targets import NONE
-from taskyard.model.records import JobConfig
 from taskyard.store.database import Connection, fact
 from taskyard.system.home import account_name
 

@@ -2,7 +2,7 @@
 
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.code.record import CodeView, Project, VersionView
-from taskyard.model.records import JobConfig
+from taskyard.model.job_config import JobConfig
 from taskyard.model.text import from_bytes
 from taskyard.store import versions
 from taskyard.store.database import Connection

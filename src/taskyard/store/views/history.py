@@ -1,6 +1,7 @@
 """Query the tasks that have run, for `export`. The result holds nothing that is private to a job's owner."""
 
-from taskyard.model.records import Dependency, JobConfig
+from taskyard.model.job_config import JobConfig
+from taskyard.model.records import Dependency
 from taskyard.model.reporting.history import HistoryPage, HistoryQuery, PastJob
 from taskyard.model.units import amount, exact_size
 from taskyard.store import loading

@@ -9,7 +9,7 @@ import msgspec
 
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.command.spec import item_source
-from taskyard.model.records import JobConfig
+from taskyard.model.job_config import JobConfig
 from taskyard.model.reporting.listing import JobDetails, JobTasks, ListingPage, ListingQuery, Submission, TaskGroup
 from taskyard.model.states import UNFINISHED, YET_TO_RUN, Rerun, State
 from taskyard.store import commands, loading, serials

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from taskyard.model import api
 from taskyard.model.addressing.indexes import Indexes, parse_indexes
 from taskyard.model.addressing.spans import Span
-from taskyard.model.records import JobConfig
+from taskyard.model.job_config import JobConfig
 from taskyard.model.reporting.describing import last_outcome
 from taskyard.model.states import State
 from taskyard.store import commands, loading, output

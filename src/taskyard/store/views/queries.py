@@ -15,7 +15,7 @@ from taskyard.model.addressing.selectors import Filters, parse_selection
 from taskyard.model.addressing.spans import Span
 from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
 from taskyard.model.command.placeholders import command_line
-from taskyard.model.records import JobConfig
+from taskyard.model.job_config import JobConfig
 from taskyard.model.reporting import advice
 from taskyard.model.reporting.use import Use
 from taskyard.model.resources import TaskConfig

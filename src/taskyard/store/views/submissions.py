@@ -6,7 +6,7 @@ from taskyard.model import api
 from taskyard.model.addressing.indexes import parse_indexes
 from taskyard.model.command.spec import JobSpec, Table
 from taskyard.model.errors import TaskyardError
-from taskyard.model.records import JobConfig
+from taskyard.model.job_config import JobConfig
 from taskyard.model.text import from_bytes
 from taskyard.model.timing.schedules import DUE_VARIABLE
 from taskyard.store import commands, loading

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 from msgspec import msgpack
 
-from taskyard.model.calls import MOST_CALLS_IN_A_BATCH, PythonSpec
+from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
+from taskyard.model.command.python_spec import PythonSpec
 from taskyard.model.command.recipe import Recipe
 from taskyard.model.messages.wire import Assign, Key
 from taskyard.model.states import Cause

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from taskyard.client import Client, TaskyardError
-from taskyard.model.configuration.pool_settings import POOL_SETTINGS
-from taskyard.model.configuration.settings import DEFAULT_QUEUE, QUEUE_SETTINGS, SETTINGS
+from taskyard.model.job_config import DEFAULT_QUEUE
 from taskyard.model.states import State
 from taskyard.model.text import printable
 
@@ -120,6 +119,9 @@ def queue_names(ctx: click.Context, parameter: click.Parameter, prefix: str) -> 
 
 def setting_keys(ctx: click.Context, parameter: click.Parameter, prefix: str) -> list[str]:
     """Complete the key of a setting, without asking the server."""
+    from taskyard.model.configuration.pool_settings import POOL_SETTINGS
+    from taskyard.model.configuration.settings import QUEUE_SETTINGS, SETTINGS
+
     name = prefix.split(".")[1] if prefix.count(".") > 1 else DEFAULT_QUEUE
     if prefix.startswith("pools.") and prefix.count(".") > 1:
         return [key for field in POOL_SETTINGS if (key := f"pools.{name}.{field}").startswith(prefix)]

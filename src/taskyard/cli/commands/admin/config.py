@@ -16,6 +16,7 @@ from taskyard.client import BadInput, Client, NotFound
 from taskyard.model.configuration import settings
 from taskyard.model.configuration.pool_settings import TABLE_FIELDS, lacking
 from taskyard.model.configuration.settings import Value, setting_text
+from taskyard.model.job_config import DEFAULT_QUEUE
 from taskyard.model.text import plural, printable, quoted
 
 _key = click.argument("key", shell_complete=setting_keys)
@@ -155,7 +156,7 @@ def _change_one(key: str, value: Value, as_json: bool) -> None:
 
 
 def _describe_change(key: str, values: Mapping[str, Value]) -> None:
-    if key == f"queues.{settings.DEFAULT_QUEUE}":
+    if key == f"queues.{DEFAULT_QUEUE}":
         notify("the default queue stays, with its default settings")
     elif key.startswith("queues.") and key.count(".") == 1:
         notify(f"removed queue {key.split('.')[1]}; its unfinished jobs are in the default one")

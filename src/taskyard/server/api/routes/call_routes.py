@@ -16,7 +16,8 @@ from taskyard.core.scheduler import events
 from taskyard.model import api
 from taskyard.model.access import Role
 from taskyard.model.blob_names import is_segment, must_sync
-from taskyard.model.calls import RunnersOf, check_blob_name
+from taskyard.model.calls import RunnersOf
+from taskyard.model.command.python_spec import check_blob_name
 from taskyard.model.errors import BadInput, Forbidden, NotFound, TooLarge
 from taskyard.server.api.file_ranges import HOP_BYTES, BlobQuery, file_range
 from taskyard.server.api.routing import Call, Operations, Upload
