@@ -59,6 +59,7 @@ LIMITED = {
     "MAX_SIMULATED_GPUS": "GPUs in a simulation",
     "MAX_FILL_TASKS": "Tasks that `simulate --fill` offers",
     "MAX_COMPARED_RUNS": "Runs of `simulate --compare`",
+    "MAX_RESUME_NAME_LENGTH": "Characters in the name of `Executor(resume=NAME)`",
 }
 
 

@@ -23,7 +23,8 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "services": ("service",),
     },
     "Watch": {
-        "watching": ("ls", "show", "wait", "why"),
+        "listing": ("ls",),
+        "watching": ("show", "wait", "why"),
         "logs": ("logs",),
         "code": ("fetch",),
         "top": ("top",),

@@ -14,6 +14,9 @@ BACKUP_PATH = "/server/backup"
 # These routes are the same in every release. They let an admin make a backup before the restart that completes an
 # upgrade, and let a worker of the last release finish its Python calls after it.
 STABLE_PATHS = (BACKUP_PATH, "/blobs/{blob}")
+# These are a runner's answers to its agent.
+FREE = b"."  # it is ready for a batch
+STALE = b"!"  # a file that it has imported has changed, so it ran none of the batch
 
 
 def mismatch(theirs: str, peer: str) -> str:

@@ -25,13 +25,11 @@ from taskyard import pickling
 from taskyard.inheritance.setup import Heir
 from taskyard.internals import interpreter
 from taskyard.model.blob_names import result_name
-from taskyard.model.protocol import PROTOCOL
+from taskyard.model.protocol import FREE, PROTOCOL, STALE
 from taskyard.pickling import NAME_BYTES, RECORD, Purpose, inputs, script
 from taskyard.pickling.results import ResultWriter
 from taskyard.worker import user_code
 
-FREE = b"."  # tells the agent that this runner is ready for a batch
-STALE = b"!"  # tells it that a file which this runner has imported has changed, so it ran none of the batch
 _INDEX = b"TASKYARD_INDEX"
 _HEADERS = frozenset({inputs.INPUTS, pickling.SEEDED})
 _MOST_KEPT_FUNCTIONS = 256

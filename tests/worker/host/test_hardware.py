@@ -4,10 +4,8 @@ import os
 import random
 import socket
 
-import psutil
 import pytest
 
-from taskyard.worker.host.cgroups import Cgroups
 from taskyard.worker.host.hardware import Hardware
 from taskyard.worker.options import WorkerOptions
 
@@ -28,11 +26,10 @@ def machine(tmp_path, monkeypatch):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{str(text).rstrip()}\n" if text else "")
-        monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path / "proc"))
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(cores)))
         options = WorkerOptions(home=str(tmp_path), socket="", name="w", gpus=[], **options)
         os.makedirs(options.spool, exist_ok=True)
-        return Hardware(options, 1, Cgroups(tmp_path))
+        return Hardware(options, 1, tmp_path)
 
     return make
 
@@ -120,6 +117,7 @@ def test_the_memory_that_is_left_includes_the_cache_of_zfs(machine, tmp_path):
     (folder := tmp_path / "proc/spl/kstat/zfs").mkdir(parents=True)
     (folder / "arcstats").write_text(f"name  type data\nc_min  4  {GIB}\nsize  4  {3 * GIB}\ndata_size  4  1\n")
     assert hardware.memory_left().free_bytes == 62 * GIB
+    assert hardware.measure().memory_percent == 9.4
 
 
 def test_only_workers_that_find_the_same_cpus_and_were_given_no_size_share_their_capacity(machine):

@@ -20,10 +20,8 @@ from taskyard.system.git_root import find_root
 from taskyard.system.home import Home, acts_as_task
 
 if TYPE_CHECKING:
-    from taskyard.model.api import Retry
-
-if TYPE_CHECKING:
     from taskyard.client.code.capturing import Capture
+    from taskyard.model.api import Retry
 
 T = TypeVar("T")
 

@@ -2,10 +2,8 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from itertools import count
 
-import psutil
 from msgspec.structs import replace
 
 from taskyard.model.messages import wire
@@ -18,6 +16,7 @@ from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.agent.runners import Runner
 from taskyard.worker.agent.worker_state import WorkerState
 from taskyard.worker.disk.journal import Start
+from taskyard.worker.host import tree
 from taskyard.worker.keeper.messages import Stop
 
 _IDLE_SECONDS = 30.0  # for which an idle runner is kept
@@ -178,7 +177,5 @@ def _has_idled_enough(runner: Runner, *, is_surplus: bool) -> bool:
 
 
 def _memory_of(runner: Runner) -> int:
-    """Return a runner's resident memory in bytes, or 0 if that is unknown."""
-    with suppress(psutil.Error):
-        return int(psutil.Process(runner.pid).memory_info().rss) if runner.pid else 0
-    return 0
+    """Return a runner's memory in bytes, or 0 if that is unknown."""
+    return tree.private_bytes(runner.pid) if runner.pid else 0

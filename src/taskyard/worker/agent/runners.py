@@ -15,6 +15,7 @@ from taskyard.model.calls import MOST_CALLS_IN_A_BATCH
 from taskyard.model.command.python_spec import PythonSpec
 from taskyard.model.command.recipe import Recipe
 from taskyard.model.messages.wire import Assign, Key
+from taskyard.model.protocol import STALE
 from taskyard.model.states import Cause
 from taskyard.system.home import short_address
 from taskyard.system.unix_sockets import peer_uid
@@ -22,7 +23,6 @@ from taskyard.worker.agent.local_queue import LocalAttempt
 from taskyard.worker.disk.account_dirs import RUNNERS_SOCKET, AccountDir
 from taskyard.worker.disk.batches import ResultsFile
 from taskyard.worker.host.accounts import Account
-from taskyard.worker.runner import STALE
 
 
 def python_of(assign: Assign) -> PythonSpec:

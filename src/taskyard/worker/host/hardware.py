@@ -6,9 +6,9 @@ import re
 import resource
 import socket
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 from msgspec.structs import replace
 
 from taskyard import __version__
@@ -37,16 +37,26 @@ class MemoryLeft(NamedTuple):
     is_a_containers: bool = False  # the limit of a cgroup is nearer than the end of the machine's memory
 
 
+class _MachineMemory(NamedTuple):
+    """The memory of the whole machine, whatever control group the worker is in."""
+
+    total_bytes: int
+    available_bytes: int  # including the file cache
+    free_swap_bytes: int
+
+
 class Hardware:
     """Detects the resources that this worker offers to the server, and measures their load."""
 
-    def __init__(self, options: WorkerOptions, supervisor_pid: int, cgroups: Cgroups | None = None) -> None:
-        self._cgroups = cgroups = cgroups or Cgroups()
+    def __init__(self, options: WorkerOptions, supervisor_pid: int, root: Path = Path("/")) -> None:
+        """Look at the machine. Tests pass another `root`."""
+        self._cgroups = cgroups = Cgroups(root)
+        self._proc = str(root / "proc")
         self._spool = options.spool
         name, host = options.name or "", options.host or socket.gethostname()
         cores = sorted(os.sched_getaffinity(0))
         cpus = max(min(len(cores) * WHOLE, cgroups.cpu_limit() or len(cores) * WHOLE), WHOLE)
-        mem_bytes = psutil.virtual_memory().total
+        mem_bytes = _machine_memory(self._proc).total_bytes
         limit = cgroups.memory_limit()
         # The bytes and the folder of a control group that allows less than the machine has.
         self._memory_limit = limit if limit and limit[0] < mem_bytes else None
@@ -82,11 +92,8 @@ class Hardware:
 
     def memory_left(self) -> MemoryLeft:
         """Measure the memory that is left. It is cheap enough to be called many times a second."""
-        with open(f"{psutil.PROCFS_PATH}/meminfo", "rb", buffering=0) as file:
-            found = re.findall(rb"(MemTotal|MemAvailable|SwapFree): +(\d+)", file.read(8192))
-        sizes = {name: int(size) * 1024 for name, size in found}
-        total_bytes, swap_bytes = sizes[b"MemTotal"], sizes.get(b"SwapFree", 0)
-        left = MemoryLeft(sizes.get(b"MemAvailable", total_bytes) + _zfs_cache_bytes() + swap_bytes, total_bytes)
+        total_bytes, available_bytes, swap_bytes = _machine_memory(self._proc)
+        left = MemoryLeft(available_bytes + swap_bytes, total_bytes)
         if self._memory_limit and (limit_bytes := memory_limit_of(group := self._memory_limit[1])):  # it may change
             swap_bytes = swap_bytes and int(min(swap_bytes, self._cgroups.swap_left()))
             free_bytes = limit_bytes - memory_in_use(group) + swap_bytes
@@ -98,7 +105,8 @@ class Hardware:
 
         It also updates `offer` if the GPUs have changed.
         """
-        percent = psutil.virtual_memory().percent  # what is not available, so file cache is not counted
+        total_bytes, available_bytes, _ = _machine_memory(self._proc)
+        percent = round(100 * max(total_bytes - available_bytes, 0) / total_bytes, 1)
         if self._memory_limit:
             limit_bytes, group = self._memory_limit
             percent = max(percent, round(100 * memory_in_use(group) / limit_bytes, 1))
@@ -128,9 +136,18 @@ def _temporary_disk_bytes() -> int:
     return 0
 
 
-def _zfs_cache_bytes() -> int:
+def _machine_memory(proc: str) -> _MachineMemory:
+    """Read how much memory the whole machine has, and how much of it is left."""
+    with open(f"{proc}/meminfo", "rb", buffering=0) as file:
+        found = re.findall(rb"(MemTotal|MemAvailable|SwapFree): +(\d+)", file.read(8192))
+    sizes = {name: int(size) * 1024 for name, size in found}
+    available_bytes = sizes.get(b"MemAvailable", sizes[b"MemTotal"]) + _zfs_cache_bytes(proc)
+    return _MachineMemory(sizes[b"MemTotal"], available_bytes, sizes.get(b"SwapFree", 0))
+
+
+def _zfs_cache_bytes(proc: str) -> int:
     """Return how much of its file cache ZFS would give up. The kernel does not count that as available."""
-    with suppress(OSError), open(f"{psutil.PROCFS_PATH}/spl/kstat/zfs/arcstats", "rb") as file:
+    with suppress(OSError), open(f"{proc}/spl/kstat/zfs/arcstats", "rb") as file:
         sizes = dict(re.findall(rb"(?m)^(size|c_min) +\d+ +(\d+)", file.read()))
         return max(int(sizes.get(b"size", 0)) - int(sizes.get(b"c_min", 0)), 0)
     return 0
