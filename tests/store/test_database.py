@@ -124,3 +124,11 @@ def test_a_file_that_is_not_a_store_is_refused_and_left_as_it_is(tmp_path, forei
     with pytest.raises(TaskyardError, match=remedy):
         SqliteStore(tmp_path)
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("count", [0, 1, 5, 6, 47, 200])
+def test_rows_that_are_inserted_together_take_effect_in_their_order(store, count):
+    rows = [(f"w{number % 30}", str(number)) for number in range(count)]
+    with store.writing() as db:
+        db.insert_rows("workers (name, record)", rows, "(name) DO UPDATE SET record = excluded.record")
+    assert dict(read(store, "SELECT name, record FROM workers")) == dict(rows)

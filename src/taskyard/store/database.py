@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -68,6 +69,9 @@ class Connection(Protocol):
 
     def execute(self, query: str, values: Values = (), /) -> Cursor: ...
     def executemany(self, query: str, rows: Iterable[Sequence[Any]], /) -> object: ...
+    def insert_rows(self, into: str, rows: Sequence[Sequence[Any]], on_conflict: str = "", /) -> None:
+        """Insert rows in their order, as quickly as the database can. `into` is a table, with or without columns."""
+
     def scan(self, query: str, values: Values = (), /) -> Scan:
         """Run a query whose result may be too large to hold. Rows are fetched as they are asked for."""
 
@@ -77,6 +81,13 @@ class Connection(Protocol):
 
     def delete(self, columns: str, rows: str, values: Values, /) -> list[Any]:
         """Delete `rows`, written as "TABLE WHERE CONDITION", and return these columns of them."""
+
+
+@cache
+def insert_statement(into: str, columns: int, rows: int, on_conflict: str) -> str:
+    """Return the statement with which `Connection.insert_rows` inserts this many rows."""
+    values = ", ".join([f"({', '.join('?' * columns)})"] * rows)
+    return f"INSERT INTO {into} VALUES {values}" + (f" ON CONFLICT {on_conflict}" if on_conflict else "")
 
 
 class Overflow(NamedTuple):

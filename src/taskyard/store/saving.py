@@ -130,12 +130,11 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
         ("workers", "name", changes.workers),
         ("members", "name", changes.members),
     ):
-        for name, record in records.items():
-            if record is None:
-                db.execute(f"DELETE FROM {table} WHERE {key} = ?", (name,))
-            else:
-                upsert = f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT ({key}) DO UPDATE SET record = excluded.record"
-                db.execute(upsert, (name, to_json(record)))
+        if records:
+            removed = [(name,) for name, record in records.items() if record is None]
+            _for_each(db, f"DELETE FROM {table} WHERE {key} = ?", removed)
+            rows = [(name, to_json(record)) for name, record in records.items() if record is not None]
+            db.insert_rows(table, rows, f"({key}) DO UPDATE SET record = excluded.record")
     facts = {
         "settings": changes.settings,
         "counters": changes.counters,
@@ -181,11 +180,10 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
     )
     runs = [(job.id, *run) for job in changes.jobs for run in job.runs]
     _for_each(db, "DELETE FROM tasks WHERE job = ? AND position = ?", [run[:2] for run in runs if run[2] is None])
-    _for_each(
-        db,
-        "INSERT INTO tasks VALUES (?, ?, ?, ?)"
-        " ON CONFLICT (job, position) DO UPDATE SET state = excluded.state, standing = excluded.standing",
+    db.insert_rows(
+        "tasks",
         [(job, position, status.state.value, task_rows.encode(status)) for job, position, status in runs if status],
+        "(job, position) DO UPDATE SET state = excluded.state, standing = excluded.standing",
     )
     _for_each(
         db,
@@ -203,15 +201,14 @@ def _job_row(job: JobChange, started_at: float | None) -> tuple[object, ...]:
 
 def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
     """Write the starts and ends of attempts to the history, and seal the output of those that have ended."""
-    _for_each(
-        db,
-        "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-        " ON CONFLICT (job, position, assignment)"
+    db.insert_rows(
+        "attempts",
+        [_attempt_row(attempt, wall_time) for attempt in changes.attempts],
+        "(job, position, assignment)"
         " DO UPDATE SET started_at = coalesce(excluded.started_at, attempts.started_at), ended_at = excluded.ended_at,"
         " cause = excluded.cause, exit_code = excluded.exit_code, signal = excluded.signal, detail = excluded.detail,"
         " cpu_seconds = excluded.cpu_seconds, peak_mem_bytes = excluded.peak_mem_bytes, count = excluded.count,"
         " gpu_percent = excluded.gpu_percent, peak_gpu_mem_bytes = excluded.peak_gpu_mem_bytes",
-        [_attempt_row(attempt, wall_time) for attempt in changes.attempts],
     )
     unstarted = [(job, *key) for job, key in changes.unstarted]
     _for_each(db, "DELETE FROM attempts WHERE job = ? AND assignment = ? AND position = ?", unstarted)

@@ -4,9 +4,9 @@ No scheduling rule is repeated here. Every task succeeds, no job arrives, and no
 their present size, and their replicas are ready as they start and have no requests to finish.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
-from itertools import count, islice
+from itertools import count, groupby, islice
 from math import inf
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ class _End(NamedTuple):
     basis: Basis
     cause: Cause = Cause.EXITED
     extra: int = 0  # how many further tasks of its group have run in its slot by then
+    followers: tuple[wire.Key, ...] = ()  # attempts that end alike, one after another, and get their entries in turn
 
 
 def run_forward(
@@ -59,6 +60,15 @@ def run_forward(
     `is_spent` is given the number of steps and started tasks so far, and says whether to cut the run short.
     """
     return _Run(cluster, wall_now, assumption).until(goal, is_spent)
+
+
+def _alike(allocation: Allocation, running: list[wire.Key]) -> Iterable[Iterable[wire.Key]]:
+    """Split an allocation's running attempts into groups of neighbours that a forecast cannot tell apart."""
+    job, starts = allocation.job, allocation.running
+    if len(running) == 1 or job.kind.is_service or allocation.stopping:
+        return [(key,) for key in running]
+    status_at = job.tasks.at
+    return (keys for _, keys in groupby(running, lambda key: (key[0], starts[key], status_at(key[1]))))
 
 
 class _Run:
@@ -108,14 +118,19 @@ class _Run:
         worker.heard_at = inf
         cluster.timers.cancel(("silence", worker.name))
         for allocation in list(worker.allocations.values()):
-            unstarted = (key for key in allocation.attempt_keys() if key not in allocation.running)
-            kept = [*allocation.running, *islice(unstarted, max(allocation.slots - len(allocation.running), 0))]
+            running = list(allocation.running)
+            kept = running
+            if (free_slots := allocation.slots - len(running)) > 0:
+                unstarted = (key for key in allocation.attempt_keys() if key not in allocation.running)
+                kept = [*running, *islice(unstarted, free_slots)]
             for assignment in list(allocation.assignments.values()) if allocation.backlog else ():
                 backlog = Spans(assignment.positions)
                 for position in (position for each, position in kept if each == assignment.id):
                     backlog.remove(position, position + 1)
                 attempts.returned(cluster, assignment, list(backlog))
-            for key in kept:
+            for key, *followers in _alike(allocation, running):
+                self._start(allocation, key, tuple(followers))
+            for key in kept[len(running) :]:
                 self._start(allocation, key)
 
     def _step(self) -> None:
@@ -140,10 +155,10 @@ class _Run:
         for timer in _IDLE_TIMERS:
             cluster.timers.cancel(timer)
 
-    def _start(self, allocation: Allocation, key: wire.Key) -> None:
-        """Start an attempt unless it runs already, and schedule its end."""
+    def _start(self, allocation: Allocation, key: wire.Key, followers: tuple[wire.Key, ...] = ()) -> None:
+        """Start an attempt unless it runs already, and schedule its end. `followers` run already, and end like it."""
         cluster, job = self._cluster, allocation.job
-        self._work += 1
+        self._work += 1 + len(followers)
         self._idle_steps = 0
         status = job.tasks.at(key[1])
         if key not in allocation.running:
@@ -158,11 +173,12 @@ class _Run:
         age_seconds, limit = cluster.now - allocation.running[key], time_limits.of_attempt(allocation, key)
         seconds, basis = self._durations.of_attempt(job, limit, age_seconds, is_paused=status.paused)
         if status.cancel_requested or status.pending.requeues or key in allocation.stopping:
-            self._stop(key, Cause.CANCELLED if status.cancel_requested else Cause.EVICTED)
+            for each in (key, *followers):
+                self._stop(each, Cause.CANCELLED if status.cancel_requested else Cause.EVICTED)
         elif not job.kind.is_long_running:
             extra = self._batch_for(allocation.group, seconds)
             at = self._elapsed + seconds * (1 + extra) - age_seconds
-            heappush(self._ends, _End(at, next(self._serials), key, seconds, basis, extra=extra))
+            heappush(self._ends, _End(at, next(self._serials), key, seconds, basis, Cause.EXITED, extra, followers))
 
     def _batch_for(self, group: TaskGroup, seconds: float) -> int:
         """Return how many further tasks are to follow one that starts, in the same slot and without a step between.
@@ -184,7 +200,7 @@ class _Run:
         """Move the clock to the next event, and tell the core of it. Return False if there is none."""
         cluster, ends = self._cluster, self._ends
         while ends and not cluster.ledger.assignment_of(ends[0].key):
-            heappop(ends)
+            self._pop_end()
         timer, basis = self._next_timer()
         timer_at = timer - self._began
         begin_time = cluster.begin_times[0][0] if cluster.begin_times else inf
@@ -198,7 +214,7 @@ class _Run:
             if not ends:
                 return False
             at = self._elapsed + _BLIND_SECONDS
-            heappush(ends, heappop(ends)._replace(at=at, seconds=_BLIND_SECONDS))
+            heappush(ends, self._pop_end()._replace(at=at, seconds=_BLIND_SECONDS))
         if at > self._elapsed:
             self._elapsed = at
             self._findings.note_cause(Basis.BEGIN if at == begin_at else basis, 0, at)
@@ -209,8 +225,16 @@ class _Run:
         if at >= begin_at:
             handlers.handle(cluster, events.WallClock(begin_time), None)
         while ends and ends[0].at <= self._elapsed:
-            self._end(heappop(ends))
+            self._end(self._pop_end())
         return True
+
+    def _pop_end(self) -> _End:
+        """Take the first end out of the heap, and leave its first follower in its place."""
+        end = heappop(self._ends)
+        if not end.followers:
+            return end
+        heappush(self._ends, end._replace(key=end.followers[0], followers=end.followers[1:]))
+        return end._replace(followers=())
 
     def _next_timer(self) -> tuple[float, Basis]:
         """Return the time on the core's clock of the next step for timers, which may be infinite, and its kind."""

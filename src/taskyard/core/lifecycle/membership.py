@@ -249,13 +249,12 @@ def _has_all(assignment: Assignment, first: int, count: int) -> bool:
 
 def update_load(cluster: ClusterState, worker: Worker, load: Load) -> None:
     """Record a worker's load, and wake placement only if it would see a difference, which it mostly would not."""
-    before = _load_seen_by_placement(cluster, worker)
-    worker.load = load
+    earlier, worker.load = worker.load, load
     if load.found and (load.found.gpus, load.found.problem) != (worker.offer.gpus, worker.offer.problem):
         _revise_offer(cluster, worker, replace(worker.offer, gpus=load.found.gpus, problem=load.found.problem))
-    elif before is None:
+    elif earlier is None:
         cluster.ledger.reconsider(worker)
-    elif before != _load_seen_by_placement(cluster, worker):
+    elif _load_seen_by_placement(cluster, worker, earlier) != _load_seen_by_placement(cluster, worker, load):
         cluster.ledger.touch(worker, opening=True)
 
 
@@ -281,13 +280,11 @@ def _clear_lost_gpus(cluster: ClusterState, worker: Worker) -> None:
             allocation.job.kind.on_gpu_lost(set(allocation.attempt_keys()))
 
 
-def _load_seen_by_placement(cluster: ClusterState, worker: Worker) -> object:
-    """Return the parts of a worker's load that placement looks at, as a value to compare."""
-    if (load := worker.load) is None:
-        return None
-    limits = cluster.settings
-    memory = round(load.memory_percent), load.memory_percent >= limits.max_memory_percent
-    return memory, filters.is_short_of_disk(load, limits), filters.unavailable_gpus(worker, limits)
+def _load_seen_by_placement(cluster: ClusterState, worker: Worker, load: Load) -> object:
+    """Return the parts of a load of this worker that placement looks at, as a value to compare."""
+    limits, percent = cluster.settings, load.memory_percent
+    gpus = filters.unavailable_gpus_under(load, worker, limits)
+    return round(percent), percent >= limits.max_memory_percent, filters.is_short_of_disk(load, limits), gpus
 
 
 def named(cluster: ClusterState, name: str) -> Worker:

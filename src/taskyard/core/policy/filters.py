@@ -55,6 +55,7 @@ Rule = Callable[[Worker, ResourceRequest, Settings], FilterReason | None]
 # A GPU that fits: whether it is a slice to avoid, what would be left, its size, its position, its UUID, and the share.
 _GpuChoice = tuple[bool, int, int, int, str, int]
 NOTHING_USED = Use({})
+_NO_GPUS: frozenset[str] = frozenset()
 _ANY_REQUEST = ResourceRequest()
 
 
@@ -369,8 +370,13 @@ def gpus_used_outside(worker: Worker, settings: Settings) -> frozenset[str]:
 
     Some devices show memory in use after their last process has ended, so that alone does not count.
     """
-    if (load := worker.load) is None:
-        return frozenset()
+    return _used_outside(worker.load, worker, settings) if worker.load else _NO_GPUS
+
+
+def _used_outside(load: Load, worker: Worker, settings: Settings) -> frozenset[str]:
+    """Return what `gpus_used_outside` would if the worker had this load."""
+    if not load.gpu_used_bytes:
+        return _NO_GPUS
     charged, limit = worker.capacity.use.gpus, settings.gpu_busy_above
     filled = (uuid for uuid, used in load.gpu_used_bytes.items() if used > limit)
     return frozenset(uuid for uuid in filled if uuid not in charged and uuid not in load.idle_gpus)
@@ -391,5 +397,10 @@ def is_on_lost_gpu(ledger: Ledger, allocation: Allocation) -> bool:
 
 def unavailable_gpus(worker: Worker, settings: Settings) -> frozenset[str]:
     """Return the GPUs that no new task may be given, because they are lost or used outside Taskyard."""
-    outside, lost = gpus_used_outside(worker, settings), lost_gpus(worker)
-    return outside.union(lost) if lost else outside
+    return unavailable_gpus_under(worker.load, worker, settings) if worker.load else _NO_GPUS
+
+
+def unavailable_gpus_under(load: Load, worker: Worker, settings: Settings) -> frozenset[str]:
+    """Return what `unavailable_gpus` would if the worker had this load."""
+    outside = _used_outside(load, worker, settings)
+    return outside.union(load.gpu_faults) if load.gpu_faults else outside

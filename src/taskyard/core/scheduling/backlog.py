@@ -26,10 +26,11 @@ _SLACK = 2  # estimates jitter, so under `wait` a backlog is trimmed only once i
 
 def measure(cluster: ClusterState, worker: Worker) -> int:
     """Return the worker's backlog in the unit of `backlog.metric`: a number of attempts, or milliseconds of waiting."""
-    allocations = [each for each in worker.allocations.values() if each.attempts != each.slots]  # with a backlog
-    if cluster.settings.backlog.metric == "length":
-        return sum(allocation.backlog for allocation in allocations)
-    return max((round(allocation.backlog * _cost(cluster, allocation)) for allocation in allocations), default=0)
+    depth, by_length = 0, cluster.settings.backlog.metric == "length"
+    for allocation in worker.allocations.values():
+        if backlog := allocation.attempts - allocation.slots:
+            depth = depth + backlog if by_length else max(depth, round(backlog * _cost(cluster, allocation)))
+    return depth
 
 
 def _cost(cluster: ClusterState, allocation: Allocation) -> float:

@@ -14,6 +14,8 @@ class BacklogLimit:
 
     def note(self, worker: Worker, backlog: int | None) -> None:
         """Replace the worker's backlog in the sums. Pass None for one that takes no work, and should not count."""
+        if backlog == worker.reported_backlog:
+            return
         for value, sign in ((worker.reported_backlog, -1), (backlog, +1)):
             if value is not None:
                 self._count += sign

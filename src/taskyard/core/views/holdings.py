@@ -25,7 +25,8 @@ class Holding(msgspec.Struct, kw_only=True, gc=False):
     asked: Asked  # for each slot
     slots: int
     gpus: tuple[str, ...]  # the ids of its devices
-    running: dict[Key, float]  # the attempts that are known to have started, with their age in seconds
+    running: dict[Key, float]  # the attempts that are known to have started, and when, on the scheduler's clock
+    now: float  # on that clock
     paused: frozenset[Key] = frozenset()  # those of them that are paused
     idle_gpu_after: float | None  # its queue's setting
 
@@ -41,10 +42,10 @@ class HoldingViews:
         for name in self._cluster.ledger.workers:
             yield from self.on_worker(name)
 
-    def on_worker(self, name: str) -> Iterator[Holding]:
-        """Yield the holdings on one worker, of which there are none if it is unknown."""
-        if worker := self._cluster.ledger.workers.get(name):
-            yield from (self._holding(each) for each in worker.allocations.values() if _is_live(each))
+    def on_worker(self, name: str) -> list[Holding]:
+        """Return the holdings on one worker, of which there are none if it is unknown."""
+        worker = self._cluster.ledger.workers.get(name)
+        return [self._holding(each) for each in worker.allocations.values() if _is_live(each)] if worker else []
 
     def of_job(self, job_id: int) -> Iterator[Holding]:
         """Yield the holdings of one job, of which there are none once it has finished."""
@@ -55,10 +56,7 @@ class HoldingViews:
 
     def _holding(self, allocation: Allocation) -> Holding:
         """Describe one allocation."""
-        config, request, now = allocation.job.config, allocation.group.request, self._cluster.now
-        shares = dict(allocation.gpus)
-        offered = allocation.worker.offer.gpus if shares else ()
-        gpu_mem_bytes = sum(gpu.mem_bytes * shares.get(gpu.uuid, 0) // WHOLE for gpu in offered)
+        config = allocation.job.config
         queue = self._cluster.settings.queues.get(config.queue)  # it may be being deleted in this turn
         return Holding(
             job=config.id,
@@ -67,13 +65,24 @@ class HoldingViews:
             worker=allocation.worker.name,
             kind=allocation.job.kind.runs_as,
             indexes=config.indexes,
-            asked=Asked(amount(request.cpus), request.mem_bytes, amount(sum(shares.values())), gpu_mem_bytes),
+            asked=_asked(allocation),
             slots=allocation.slots,
             gpus=allocation.gpu_ids,
-            running={key: now - start if start < now else 0 for key, start in allocation.running.items()},
+            running=allocation.running.copy(),
+            now=self._cluster.now,
             paused=_paused(allocation),
             idle_gpu_after=queue.idle_gpu_after if queue else None,
         )
+
+
+def _asked(allocation: Allocation) -> Asked:
+    """Return what each slot of the allocation has."""
+    request = allocation.group.request
+    if not allocation.gpus:
+        return Asked(amount(request.cpus), request.mem_bytes)
+    shares = dict(allocation.gpus)
+    gpu_mem_bytes = sum(gpu.mem_bytes * shares.get(gpu.uuid, 0) // WHOLE for gpu in allocation.worker.offer.gpus)
+    return Asked(amount(request.cpus), request.mem_bytes, amount(sum(shares.values())), gpu_mem_bytes)
 
 
 def _paused(allocation: Allocation) -> frozenset[Key]:

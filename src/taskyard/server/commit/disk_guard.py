@@ -50,6 +50,8 @@ class DiskGuard:
         """
         if self._scheduler is not self._loop.scheduler:
             self._reload()
+        if not (self._cuts or report.output or any(end.values for end in report.ended)):
+            return report
         output = [output for output in report.output if self._accepts(worker, output)]
         ended = [each for end in report.ended for each in self._screen_end(worker, end)]
         if self._cuts:

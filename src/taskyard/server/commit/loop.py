@@ -38,6 +38,7 @@ log = logging.getLogger("taskyard")
 
 _PAUSE_AFTER_FAILURE_SECONDS = 0.2
 _QUICK_COMMIT_SECONDS = 0.002
+_ACK_WAIT_SECONDS = 0.002  # for the next assignment, so that the worker is woken once for both
 _FEW_CHANGES = 8
 _POLL_SECONDS = 0.001
 _COPYING_SECONDS = 0.05  # after a turn with large values, more are probably being written
@@ -301,9 +302,12 @@ class CommitLoop:
 
     def _send(self, effects: Effects, unfilled: Mapping[int, Exception]) -> None:
         """Send a committed turn's messages to the workers, and note the jobs whose assignments a bug held back."""
+        acknowledged = []
         for name, message in effects.messages:
             if (link := self.links.get(name)) is None:
                 continue
+            if type(message) is wire.Ack:
+                acknowledged.append(link)
             try:
                 if unfilled and isinstance(message, wire.Assign) and message.id in unfilled:
                     raise unfilled[message.id]
@@ -315,6 +319,8 @@ class CommitLoop:
                 else:  # when it attaches again, the worker learns what it missed
                     log.error("a message for worker %s could not be sent: %s", name, error, exc_info=is_bug)
                     link.close()
+        if acknowledged:  # one timer for all, since setting one costs as much as a write
+            asyncio.get_running_loop().call_later(_ACK_WAIT_SECONDS, _flush_all, acknowledged)
 
     def _announce(self, batch: Batch, effects: Effects) -> None:
         """Wake whoever waits for what a turn has committed, and hang up on the workers that have fallen silent."""
@@ -373,6 +379,12 @@ class CommitLoop:
             running.cancel()
         self._writer.shutdown()
         self._readers.shutdown(cancel_futures=True)
+
+
+def _flush_all(links: list[Peer]) -> None:
+    """Send the acknowledgements that no other message has taken along."""
+    for link in links:
+        link.flush()
 
 
 def _is_small(batch: Batch, effects: Effects) -> bool:

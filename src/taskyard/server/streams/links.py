@@ -117,7 +117,11 @@ class Link:
             self._unsent_ack = ack
         else:
             self._unsent_ack = None
-            self._channel.put(ack, may_wait=True)  # a refill of its backlog usually follows
+            self._channel.hold(ack)  # a refill of its backlog usually follows, and otherwise the loop calls `flush`
+
+    def flush(self) -> None:
+        """Send the acknowledgement that has waited for another message to join it."""
+        self._channel.flush()
 
     async def retire_runners(self, group: str) -> None:
         """Tell the worker to retire an executor's runners, and wait until they have exited or it is out of touch."""
@@ -318,10 +322,10 @@ class Link:
         scheduler, name = self._loop.scheduler, self._name
         if not scheduler.workers.is_connected(name):  # it said in an earlier report that it has gone
             return
-        # An end may come to nothing, as when it is late or fails for want of space. Its segment must not stay.
-        self._loop.batch.values.offered += [
-            blob for end in report.ended for blob in end.blobs if is_result_segment(blob)
-        ]
+        for end in report.ended:
+            # An end may come to nothing, as when it is late or fails for want of space. Its segment must not stay.
+            if end.blobs:
+                self._loop.batch.values.offered += filter(is_result_segment, end.blobs)
         report = self._disk.screen(name, report)
         for output in report.output:
             if attempt := scheduler.workers.attempt(output.key, name):

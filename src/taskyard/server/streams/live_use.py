@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable, Iterator
 from heapq import nsmallest
 from operator import itemgetter
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import astuple
@@ -80,7 +79,7 @@ def count_idle_gpus(tasks: Iterable[LiveTask]) -> int:
     return len({(task.holding.worker, gpu) for task in tasks for gpu in task.idle_gpus})
 
 
-class _Latest(NamedTuple):
+class _Latest(msgspec.Struct, gc=False):
     """A worker's latest samples."""
 
     at: float  # when they came, by the monotonic clock
@@ -101,12 +100,15 @@ class LiveUse:
         """Keep a worker's report. The scheduler hears of it only if a task is past its queue's `idle_gpu_after`."""
         self._drop(worker)
         by_job: dict[int, dict[Key, Sample]] = {}
+        names_idle_gpus = False
         for sample in report.samples:
             by_job.setdefault(sample.job, {})[sample.key] = sample
+            if sample.idle_seconds:
+                names_idle_gpus = True
         if by_job:
             self._latest[worker] = _Latest(time.monotonic(), by_job)
         overdue = {}
-        if any(sample.idle_seconds for sample in report.samples):
+        if names_idle_gpus:
             self._with_idle_gpus.add(worker)
             for task in self.on_worker(worker):
                 if (limit := task.holding.idle_gpu_after) and task.all_idle_seconds >= limit:
@@ -190,8 +192,8 @@ class LiveUse:
 def _tasks_of(matched: Iterable[_Matched]) -> Iterator[LiveTask]:
     """Yield the tasks of these holdings."""
     for holding, samples, spare in matched:
-        for key, seconds in holding.running.items():
-            yield LiveTask(holding, key, seconds, samples.get(key))
+        for key, started_at in holding.running.items():
+            yield LiveTask(holding, key, max(holding.now - started_at, 0), samples.get(key))
         for sample in spare:
             yield LiveTask(holding, sample.key, 0.0, sample)
 

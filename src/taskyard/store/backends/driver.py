@@ -14,7 +14,7 @@ from psycopg.types.numeric import Int8BinaryDumper
 from taskyard.model.errors import BadInput
 from taskyard.model.text import printable
 from taskyard.store.backends import dialect
-from taskyard.store.database import Cursor, DatabaseError, DatabaseLost, Scan, Values
+from taskyard.store.database import Cursor, DatabaseError, DatabaseLost, Scan, Values, insert_statement
 from taskyard.store.failures import diagnose
 
 T = TypeVar("T")
@@ -137,6 +137,10 @@ class PostgresConnection:
             self.execute(query, first)
         else:
             self._attempt(self._raw.cursor().executemany, dialect.statement(query)[0], chain([first, second], rest))
+
+    def insert_rows(self, into: str, rows: Sequence[Sequence[Any]], on_conflict: str = "", /) -> None:
+        if rows:  # each has a statement of its own, since PostgreSQL lets none change a row twice
+            self.executemany(insert_statement(into, len(rows[0]), 1, on_conflict), rows)
 
     def scan(self, query: str, values: Values = (), /) -> Scan:
         """Run a query through a server-side cursor, which fetches rows as needed and ends with the transaction."""

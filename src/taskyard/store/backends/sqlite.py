@@ -9,13 +9,14 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from taskyard.model.errors import BadInput, TaskyardError
 from taskyard.store import database
 from taskyard.store.backends import damage
-from taskyard.store.database import Connection, Store, StoreFailure, Values, fact, set_fact
+from taskyard.store.database import Connection, Store, StoreFailure, Values, fact, insert_statement, set_fact
 from taskyard.store.failures import RESTORE, diagnose
 
 T = TypeVar("T")
@@ -28,12 +29,25 @@ _SMALL_CACHE = "PRAGMA cache_size = -512;"
 _CHECK_EVERY_SECONDS = 0.01  # how often the files are checked during a stream of routine commits
 _SPARE_BYTES = 8 * 1024 * 1024
 _SPARE_STEP_BYTES = 128 * 1024
+_ROWS_IN_A_STATEMENT = (40, 6, 1)  # before 3.32, SQLite takes at most 999 values in one
 
 
 class _Connection(sqlite3.Connection):
     """A SQLite connection with the extra methods of `Connection`."""
 
     scan = sqlite3.Connection.execute  # its cursors are lazy as they are
+
+    def insert_rows(self, into: str, rows: Sequence[Sequence[Any]], on_conflict: str = "", /) -> None:
+        """Insert many rows with each statement.
+
+        Python lets go of its global lock for each statement, and a busy event loop is slow to give it back.
+        """
+        done = 0
+        for count in _ROWS_IN_A_STATEMENT:
+            while len(rows) - done >= count:
+                statement = insert_statement(into, len(rows[0]), count, on_conflict)
+                self.execute(statement, list(chain.from_iterable(rows[done : done + count])))
+                done += count
 
     def insert(self, statement: str, values: Values, /) -> int:
         return cast(int, self.execute(statement, values).lastrowid)
@@ -80,6 +94,7 @@ class SqliteStore(Store):
         _configure(db)
         for number, script in enumerate(scripts[version:], version + 1):
             db.executescript(f"BEGIN;\n{script}\nPRAGMA user_version = {number}; {_BRAND} COMMIT;")
+        db.execute("PRAGMA temp_store = MEMORY")  # or a statement with many rows would need a temporary file
         self.id = fact(db, "store_id", str) or self._name_store()
         if fact(db, damage.COMMIT_FACT, int) is None:
             self._begin_numbering()
