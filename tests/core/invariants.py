@@ -3,7 +3,7 @@
 from collections import Counter
 
 from taskyard.core.policy import filters, lines
-from taskyard.core.state.ledger import Use
+from taskyard.core.state.workers import Use
 from taskyard.model.addressing.spans import Spans, positions
 from taskyard.model.states import State
 from taskyard.model.task_status import DependencyState

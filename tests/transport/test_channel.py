@@ -1,6 +1,7 @@
 """A channel reads and writes most frames by itself, and must agree with `websockets` on all of them."""
 
 import asyncio
+import itertools
 import random
 
 import pytest
@@ -64,7 +65,7 @@ def test_messages_arrive_whole_and_in_order_however_the_stream_is_cut(side, seed
             cuts.update(at + chance.choice([0, 1, 2, 3, 5, 9, 13, 200]) for _ in range(chance.randrange(3)))
             at += len(frame)
         edges = [0, *sorted(cuts), len(stream)]
-        for start, stop in zip(edges, edges[1:], strict=False):
+        for start, stop in itertools.pairwise(edges):
             wire.channel.data_received(stream[start:stop])
         assert wire.taken == sent and not wire.channel.ended.done()
         assert {frame.opcode for frame in peer.events_received()} == {Opcode.PONG}

@@ -7,7 +7,7 @@ from taskyard.core.explain.explainer import Explainer
 from taskyard.core.lifecycle import retries, time_limits
 from taskyard.core.policy import filters
 from taskyard.core.scheduling import reservation
-from taskyard.core.state.ledger import Use
+from taskyard.core.state.workers import Use
 from taskyard.model.messages import wire
 from taskyard.model.records import DependencyState
 from taskyard.model.states import UNFINISHED, Cause, Rerun, State

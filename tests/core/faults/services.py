@@ -4,7 +4,7 @@ from random import Random
 
 from taskyard.core.kinds.services import kind_of
 from taskyard.core.scheduler import events
-from taskyard.core.state.ledger import Place
+from taskyard.core.state.workers import Place
 from taskyard.model.addressing.spans import positions
 from taskyard.model.command.service import ServiceSpec
 from taskyard.model.messages import wire

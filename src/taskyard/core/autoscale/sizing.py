@@ -12,7 +12,7 @@ from taskyard.core.policy.filters import FilterReason
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.fair_share import CPUS, GPUS
 from taskyard.core.state.job import TaskGroup, tally
-from taskyard.core.state.ledger import Capacity, Use, Worker
+from taskyard.core.state.workers import Capacity, Use, Worker
 from taskyard.model.configuration.pool_settings import Pool
 from taskyard.model.limits import MAX_AMOUNT, MAX_SIZE_BYTES
 from taskyard.model.reasons import Code

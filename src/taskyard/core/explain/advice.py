@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from taskyard.core.policy import filters
 from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 from taskyard.model.command.spec import Ask, task_config_of
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.errors import TaskyardError

@@ -17,7 +17,7 @@ from taskyard.core.scheduling import headroom, reservation
 from taskyard.core.scheduling.decision import Decision, Survey
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Capacity, Use, Worker
+from taskyard.core.state.workers import Allocation, Capacity, Use, Worker
 from taskyard.model.addressing.spans import Span
 from taskyard.model.reasons import Code, Reason
 from taskyard.model.reporting.worker_words import can_forget

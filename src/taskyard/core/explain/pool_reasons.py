@@ -10,7 +10,7 @@ from taskyard.core.policy import filters
 from taskyard.core.policy.filters import FilterReason
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 from taskyard.model.configuration.pool_settings import lacking
 from taskyard.model.limits import MAX_SIZE_BYTES
 from taskyard.model.reasons import Code, Reason

@@ -10,7 +10,7 @@ from taskyard.core.scheduling.reservation import Reservation
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.fair_share import CPUS, GPUS
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Use, Worker
+from taskyard.core.state.workers import Use, Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.reasons import Code, Reason
 from taskyard.model.reporting.worker_words import can_forget, explain_state, who_can

@@ -20,7 +20,7 @@ from taskyard.core.lifecycle import attempts, membership, time_limits
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.core.state.workers import Allocation, Worker
 from taskyard.model.addressing.spans import Spans, positions
 from taskyard.model.forecasts import Assumption, Basis, Future, Goal
 from taskyard.model.messages import wire

@@ -8,7 +8,7 @@ from taskyard.core.scheduling.decision import Decision, place_on
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.kind import Kind
-from taskyard.core.state.ledger import Place
+from taskyard.core.state.workers import Place
 from taskyard.model.records import JobConfig
 from taskyard.model.resources import ResourceRequest
 

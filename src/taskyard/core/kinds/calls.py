@@ -12,7 +12,7 @@ from taskyard.core.scheduling import assigning
 from taskyard.core.scheduling.decision import Decision, place_on
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Place, Worker
+from taskyard.core.state.workers import Allocation, Place, Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.indexes import Indexes, check_task_count
 from taskyard.model.errors import TaskyardError

@@ -10,8 +10,8 @@ from taskyard.core.scheduling import ancestry, assigning, bookings, preemption
 from taskyard.core.scheduling.decision import Decision
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
-from taskyard.core.state.ledger import Allocation, Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
+from taskyard.core.state.workers import Allocation, Place, Worker
 from taskyard.model.command.spec import Ask
 from taskyard.model.errors import BadInput, Forbidden
 from taskyard.model.messages.wire import Key

@@ -14,7 +14,7 @@ from taskyard.core.kinds.replicas import Replica
 from taskyard.core.scheduling import ancestry, assigning, bookings
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Place
+from taskyard.core.state.workers import Place
 from taskyard.model import task_status
 from taskyard.model.command.spec import Ask
 from taskyard.model.errors import BadInput

@@ -17,7 +17,7 @@ from taskyard.core.scheduling.ancestry import Ancestor
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
 from taskyard.core.state.kind import Task
-from taskyard.core.state.ledger import Allocation, Capacity, Use, Worker
+from taskyard.core.state.workers import Allocation, Capacity, Use, Worker
 from taskyard.model.reasons import Code, Reason
 from taskyard.model.resources import ResourceRequest
 

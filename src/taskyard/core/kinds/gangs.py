@@ -9,7 +9,7 @@ from taskyard.core.scheduling.decision import Decision
 from taskyard.core.scheduling.preemption import Clearing
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Place, Worker
+from taskyard.core.state.workers import Place, Worker
 from taskyard.model import task_status
 from taskyard.model.reasons import Code, Reason
 from taskyard.model.resources import ResourceRequest

@@ -10,7 +10,7 @@ from itertools import islice
 from taskyard.core.scheduling.decision import Decision
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 
 MOST_COUNTED = 64  # of a call's large inputs, to choose its worker by
 _MOST_BLOBS = 50_000  # whose workers are remembered

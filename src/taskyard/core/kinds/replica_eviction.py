@@ -7,8 +7,8 @@ from taskyard.core.kinds.replicas import Replica
 from taskyard.core.policy import filters, queues
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
+from taskyard.core.state.workers import Place, Worker
 from taskyard.model.resources import ResourceRequest
 
 

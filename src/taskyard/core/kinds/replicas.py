@@ -5,7 +5,7 @@ from math import inf
 
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.core.state.workers import Allocation, Worker
 from taskyard.model.messages.wire import Key
 from taskyard.model.records import Replicas
 from taskyard.model.states import Cause, WorkerState

@@ -17,8 +17,8 @@ from taskyard.core.lifecycle import task_control
 from taskyard.core.scheduling import bookings
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Allocation
 from taskyard.core.state.services import Service
+from taskyard.core.state.workers import Allocation
 from taskyard.model import task_status
 from taskyard.model.back_off import BackOff
 from taskyard.model.command.service import ServiceRules

@@ -10,8 +10,8 @@ from taskyard.core.policy import filters, queues
 from taskyard.core.scheduling import assigning, preemption
 from taskyard.core.scheduling.decision import Decision
 from taskyard.core.state.job import TaskGroup
-from taskyard.core.state.ledger import Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
+from taskyard.core.state.workers import Place, Worker
 from taskyard.model.command.spec import Ask
 from taskyard.model.errors import BadInput
 from taskyard.model.reasons import Code, Reason

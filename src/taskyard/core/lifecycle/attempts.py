@@ -9,7 +9,7 @@ from functools import partial
 from taskyard.core.lifecycle import handbacks, lifetime, quarantine, rerouting, retries, time_limits
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Allocation, Assignment, Worker
+from taskyard.core.state.workers import Allocation, Assignment, Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.spans import Span, positions
 from taskyard.model.code.record import Source

@@ -10,7 +10,7 @@ from math import inf
 from taskyard.core.lifecycle import draining, time_limits
 from taskyard.core.scheduling import bookings
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.core.state.workers import Allocation, Worker
 from taskyard.model.access import Caller
 from taskyard.model.errors import BadInput, Forbidden, NotFound, TaskyardError
 from taskyard.model.records import Booking

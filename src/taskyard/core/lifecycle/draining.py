@@ -6,7 +6,7 @@ later, and resuming the machine leaves alone what a user has drained.
 
 from taskyard.core.lifecycle import membership
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 from taskyard.model.access import Caller
 from taskyard.model.errors import Forbidden, NotFound, TaskyardError
 from taskyard.model.records import Drain

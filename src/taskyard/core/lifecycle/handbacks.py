@@ -6,7 +6,7 @@ Only a bug can cause that. Workers also hand tasks back in the ordinary course o
 from taskyard.core.policy import filters
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Assignment, Worker
+from taskyard.core.state.workers import Assignment, Worker
 from taskyard.model.addressing.spans import Span, positions
 from taskyard.model.messages.wire import Report
 

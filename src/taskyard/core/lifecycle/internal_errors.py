@@ -13,7 +13,7 @@ from taskyard.core.lifecycle import dependencies, worker_loss
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.spans import positions
 from taskyard.model.messages.wire import Ended, Recall

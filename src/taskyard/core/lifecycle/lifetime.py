@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
-from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.core.state.workers import Allocation, Worker
 from taskyard.model.messages.wire import END_OF_LIFE, Ended, Hello
 from taskyard.model.records import Lifetime
 from taskyard.model.task_status import TaskStatus

@@ -17,7 +17,7 @@ from taskyard.core.lifecycle import (
 from taskyard.core.policy import filters, queues
 from taskyard.core.scheduling import backlog
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.ledger import Assignment, Worker
+from taskyard.core.state.workers import Assignment, Worker
 from taskyard.model.addressing.spans import Span
 from taskyard.model.configuration import settings
 from taskyard.model.configuration.members import Stage, starts_alike

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from taskyard.core.lifecycle import pending, task_control
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.spans import Span
 from taskyard.model.messages.wire import Key, SetPaused

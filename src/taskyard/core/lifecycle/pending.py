@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Assignment
+from taskyard.core.state.workers import Assignment
 from taskyard.model.addressing.spans import Span, Spans
 from taskyard.model.api import Pending
 from taskyard.model.states import State

@@ -5,7 +5,7 @@ from functools import partial
 
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 from taskyard.model.back_off import BackOff
 
 _FAILURES = 3  # to launch one job, before a worker is suspected

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from taskyard.core.lifecycle import lifetime, quarantine
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Worker
 from taskyard.core.state.track_record import TrackRecord
+from taskyard.core.state.workers import Allocation, Worker
 from taskyard.model.messages.wire import Ended
 from taskyard.model.resources import TaskConfig
 from taskyard.model.states import Cause, Rerun, State, WorkerState

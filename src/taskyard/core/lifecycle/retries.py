@@ -10,7 +10,7 @@ from functools import partial
 from taskyard.core.lifecycle import rerouting
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Assignment
+from taskyard.core.state.workers import Assignment
 from taskyard.model import task_status
 from taskyard.model.back_off import BackOff
 from taskyard.model.messages.wire import Ended

@@ -5,7 +5,7 @@ any other change. The worker is told at once, and again whenever it may have mis
 """
 
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.core.state.workers import Allocation, Worker
 from taskyard.model.messages.wire import Key, SetTimeLimit
 
 

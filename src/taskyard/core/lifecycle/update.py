@@ -11,7 +11,7 @@ from taskyard.core.policy import queues
 from taskyard.core.scheduling import bookings
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
-from taskyard.core.state.ledger import Allocation
+from taskyard.core.state.workers import Allocation
 from taskyard.model import api
 from taskyard.model.addressing.spans import Span
 from taskyard.model.command.spec import task_config_of

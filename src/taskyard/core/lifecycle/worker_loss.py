@@ -14,7 +14,7 @@ from functools import partial
 
 from taskyard.core.lifecycle import attempts
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 from taskyard.model.addressing.spans import positions
 from taskyard.model.messages.wire import Key
 from taskyard.model.units import format_duration

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 
 from taskyard.core.policy import filters
-from taskyard.core.state.ledger import Ledger, Worker
+from taskyard.core.state.ledger import Ledger
+from taskyard.core.state.workers import Worker
 from taskyard.model.configuration.settings import Settings
 
 

@@ -11,7 +11,8 @@ from math import inf
 import msgspec
 
 from taskyard.core.policy import gpu_links
-from taskyard.core.state.ledger import Allocation, Free, GpuShares, Ledger, Use, Worker
+from taskyard.core.state.ledger import Ledger
+from taskyard.core.state.workers import Allocation, Free, GpuShares, Use, Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.reasons import Code
 from taskyard.model.resources import Gpu, Load, ResourceRequest, has_labels

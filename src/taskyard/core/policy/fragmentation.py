@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 
 from taskyard.core.policy import filters
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.resources import ResourceRequest, has_labels
 from taskyard.model.units import WHOLE

@@ -10,7 +10,8 @@ from taskyard.core.policy.fragmentation import GpuRequestMix
 from taskyard.core.policy.order import Order
 from taskyard.core.policy.placement import Candidates, smallest_like
 from taskyard.core.policy.scoring import policy_for, spares_gpus
-from taskyard.core.state.ledger import Ledger, Worker
+from taskyard.core.state.ledger import Ledger
+from taskyard.core.state.workers import Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.resources import ResourceRequest
 

@@ -12,7 +12,8 @@ from taskyard.core.policy import filters
 from taskyard.core.policy.fragmentation import Mix
 from taskyard.core.policy.scoring import POLICIES, Score, least_load, policy_for, spread
 from taskyard.core.state.change_log import ChangeLog
-from taskyard.core.state.ledger import Ledger, Worker
+from taskyard.core.state.ledger import Ledger
+from taskyard.core.state.workers import Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.units import WHOLE

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from taskyard.core.policy import filters
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.units import WHOLE

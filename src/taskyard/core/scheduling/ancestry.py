@@ -6,7 +6,7 @@ from typing import NamedTuple
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job
 from taskyard.core.state.kind import Task
-from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.core.state.workers import Allocation, Worker
 from taskyard.model.messages.wire import Key
 
 

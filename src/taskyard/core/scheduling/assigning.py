@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from taskyard.core.policy import ageing
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Assignment, Place, Worker
+from taskyard.core.state.workers import Allocation, Assignment, Place, Worker
 from taskyard.model import task_status
 from taskyard.model.addressing.spans import Spans
 from taskyard.model.messages.wire import Assign, Owner, Peers

@@ -12,7 +12,7 @@ from taskyard.core.policy import filters, queues
 from taskyard.core.scheduling import assigning, bookings, cycle
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
-from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.core.state.workers import Allocation, Worker
 from taskyard.model.addressing.spans import Spans
 from taskyard.model.messages.wire import Recall
 from taskyard.model.states import State

@@ -11,7 +11,7 @@ from math import ceil
 from taskyard.core.state.calendar import Booked
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
-from taskyard.core.state.ledger import Allocation, GpuShares, Place, Worker
+from taskyard.core.state.workers import Allocation, GpuShares, Place, Worker
 from taskyard.model.records import Booking
 
 _BACKLOG_MARGIN_SECONDS = 60.0  # a backlog has to be back from its worker before it is too late to start

@@ -10,7 +10,7 @@ from taskyard.core.scheduling.decision import Decision
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.fair_share import CPUS
 from taskyard.core.state.job import TaskGroup
-from taskyard.core.state.ledger import Place
+from taskyard.core.state.workers import Place
 
 LEAST_WORKERS = 200
 

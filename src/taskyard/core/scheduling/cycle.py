@@ -15,7 +15,7 @@ from taskyard.core.scheduling.decision import Decision, placer_of
 from taskyard.core.scheduling.reservation import Reservation
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
-from taskyard.core.state.ledger import Place, Worker
+from taskyard.core.state.workers import Place, Worker
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import State
 

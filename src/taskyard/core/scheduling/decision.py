@@ -20,7 +20,7 @@ from taskyard.core.scheduling.preemption import Clearing
 from taskyard.core.scheduling.reservation import Reservation
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
-from taskyard.core.state.ledger import Place, Worker
+from taskyard.core.state.workers import Place, Worker
 from taskyard.model.reasons import Code
 from taskyard.model.records import Booking
 from taskyard.model.resources import ResourceRequest

@@ -17,7 +17,7 @@ from taskyard.core.scheduling.decision import Decision, place_on
 from taskyard.core.scheduling.reservation import Reservation
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import TaskGroup
-from taskyard.core.state.ledger import Place, Worker
+from taskyard.core.state.workers import Place, Worker
 
 _Corner = tuple[float, float]  # a task could start if it has at most this many bytes, and at most this time limit
 _Spaces = list[tuple[int, Worker]]  # workers, each with the memory that a task could get there, the most first

@@ -12,7 +12,7 @@ from taskyard.core.scheduling.decision import Decision
 from taskyard.core.scheduling.preemption import Clearing
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Worker
+from taskyard.core.state.workers import Allocation, Worker
 from taskyard.model.messages.wire import Key
 from taskyard.model.messages.wire_use import WarnTask
 from taskyard.model.states import Cause, Rerun

@@ -19,7 +19,7 @@ from taskyard.core.scheduling.decision import Placer, place_on
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup, tally
 from taskyard.core.state.kind import Task
-from taskyard.core.state.ledger import Allocation, Place, Worker
+from taskyard.core.state.workers import Allocation, Place, Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.resources import ResourceRequest
 

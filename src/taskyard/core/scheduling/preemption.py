@@ -12,8 +12,8 @@ from taskyard.core.policy import filters
 from taskyard.core.scheduling import ancestry, assigning, bookings
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Nomination, Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
+from taskyard.core.state.workers import Allocation, Nomination, Place, Worker
 from taskyard.model.messages.wire import Key
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.states import Cause

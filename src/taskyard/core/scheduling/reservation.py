@@ -22,8 +22,8 @@ from taskyard.core.scheduling import ancestry, bookings
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.components import Claim, Outlook, Reserver
 from taskyard.core.state.job import TaskGroup
-from taskyard.core.state.ledger import Allocation, Place, Worker
 from taskyard.core.state.overlay import LedgerOverlay
+from taskyard.core.state.workers import Allocation, Place, Worker
 from taskyard.model.messages.wire import Key
 from taskyard.model.resources import ResourceRequest
 

@@ -6,7 +6,7 @@ from taskyard.core.lifecycle import dependencies, membership, rerouting, submiss
 from taskyard.core.policy import ageing
 from taskyard.core.scheduling import assigning, backlog, cycle, idle_gpus, loans, preemption
 from taskyard.core.state.cluster import ClusterState, Effects
-from taskyard.core.state.ledger import Allocation, Assignment
+from taskyard.core.state.workers import Allocation, Assignment
 from taskyard.model.addressing.spans import Spans, positions
 from taskyard.model.records import AllocationRecord, Changes, Counters, JobChange, LearnedStats, Snapshot
 

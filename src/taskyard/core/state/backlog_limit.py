@@ -2,7 +2,7 @@
 
 import math
 
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 from taskyard.model.configuration.settings import Backlog
 
 

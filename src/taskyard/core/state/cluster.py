@@ -18,9 +18,10 @@ from taskyard.core.state import components
 from taskyard.core.state.call_graph import CallGraph
 from taskyard.core.state.fair_share import Shares
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Ledger, Nomination, Place, Worker
+from taskyard.core.state.ledger import Ledger
 from taskyard.core.state.services import ServiceState
 from taskyard.core.state.timers import Timers
+from taskyard.core.state.workers import Allocation, Nomination, Place, Worker
 from taskyard.model.addressing.spans import Span, Spans
 from taskyard.model.configuration.settings import Value, in_force
 from taskyard.model.messages import wire

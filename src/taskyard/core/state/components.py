@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from taskyard.core.state.backlog_limit import BacklogLimit
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Free, Place, Worker
+from taskyard.core.state.workers import Allocation, Free, Place, Worker
 from taskyard.model.messages.wire import Key
 from taskyard.model.resources import ResourceRequest
 

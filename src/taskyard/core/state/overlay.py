@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Iterable
 
 from taskyard.core.policy import filters
-from taskyard.core.state.ledger import Allocation, Capacity, GpuShares, Ledger, Place, Use, Worker
+from taskyard.core.state.ledger import Ledger
+from taskyard.core.state.workers import Allocation, Capacity, GpuShares, Place, Use, Worker
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.resources import ResourceRequest
 from taskyard.model.units import WHOLE

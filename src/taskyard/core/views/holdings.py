@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.ledger import Allocation
+from taskyard.core.state.workers import Allocation
 from taskyard.model.messages.wire import Key
 from taskyard.model.reporting.use import Asked
 from taskyard.model.states import State

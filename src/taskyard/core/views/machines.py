@@ -6,7 +6,7 @@ from taskyard.core.policy import filters
 from taskyard.core.scheduling import bookings
 from taskyard.core.state.calendar import Booked
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.ledger import Capacity, Worker
+from taskyard.core.state.workers import Capacity, Worker
 from taskyard.model.api import Blocked
 from taskyard.model.configuration.settings import Settings
 from taskyard.model.reporting.reports import MachinesQuery

@@ -1,7 +1,7 @@
 """Tell which job one of the core's objects belongs to, so that a traceback can name the suspects for a bug."""
 
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.ledger import Allocation, Assignment
+from taskyard.core.state.workers import Allocation, Assignment
 from taskyard.core.views.jobs import JobInfo
 from taskyard.core.views.workers import AttemptInfo
 from taskyard.model.records import AllocationRecord, Attempt, JobChange, JobRecord, Outcome

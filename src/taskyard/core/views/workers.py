@@ -10,7 +10,7 @@ from taskyard.core.lifecycle import attempts, membership
 from taskyard.core.policy import filters
 from taskyard.core.scheduling import bookings
 from taskyard.core.state.cluster import ClusterState
-from taskyard.core.state.ledger import Worker
+from taskyard.core.state.workers import Worker
 from taskyard.core.views import machines
 from taskyard.model import api
 from taskyard.model.messages.wire import Key
