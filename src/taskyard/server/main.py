@@ -63,6 +63,7 @@ from taskyard.server.pool_driver import PoolDriver
 from taskyard.server.process import Process
 from taskyard.server.services.address import address_routes
 from taskyard.server.services.router import Router
+from taskyard.server.streams.followers import FollowerPace
 from taskyard.server.streams.keystrokes import KeystrokeRelay
 from taskyard.server.streams.leases import Leases
 from taskyard.server.streams.links import Link
@@ -230,6 +231,7 @@ async def _serve_term(process: Process, store: Store, roster: Roster | None, tcp
         loop,
         StdinRelay(loop),
         KeystrokeRelay(loop),
+        FollowerPace(loop),
         tunnels := Tunnels(loop),
         Router(loop, tunnels),
         Leases(loop),

@@ -6,13 +6,13 @@ Each leader has files of its own, so one that has been replaced cannot write int
 import errno
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from itertools import groupby, islice, starmap
 from operator import attrgetter
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 import msgspec
 
@@ -28,6 +28,7 @@ _PAGE_BYTES = 2 * 1024 * 1024
 _PAGE_CHUNKS = 2000
 _FLOOD_BYTES = 1024 * 1024  # a job that sends less in one commit is not blamed for a quota that has run out
 _NOWHERE = 2**62  # an offset past the end of any file
+_CHUNK_COLUMNS = "chunks (job, position, assignment, number, stream, stream_offset, epoch, file_offset, length)"
 _SORT_COLUMN = {"task": "position", "ended": "sealed"}
 _STREAM_NAMES: dict[int, Literal["stdout", "stderr"]] = {STDOUT: "stdout", STDERR: "stderr"}
 _UNSUCCESSFUL = ", ".join(f"'{state}'" for state in sorted(UNSUCCESSFUL))
@@ -96,23 +97,28 @@ class Appender:
             with open(path, "ab") as file:
                 self._unsynced[path] = file.tell()
                 _invalidate_lost_chunks(db, job, epoch, file.tell())
-                for arrival in group:
-                    (assignment, position), stream = arrival.output.key, arrival.output.stream
-                    have = _stream_length(db, job, arrival.output.key, stream)
-                    offset = max(have, arrival.output.offset)
-                    if data := arrival.output.data[offset - arrival.output.offset :]:  # a repeat adds nothing
-                        db.execute(
-                            "INSERT INTO chunks (job, position, assignment, number, stream, stream_offset, epoch,"
-                            " file_offset, length) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                            (job, position, assignment, arrival.number, stream, offset, epoch, file.tell(), len(data)),
-                        )
-                        file.write(data)
+                db.insert_rows(_CHUNK_COLUMNS, _write_new_bytes(db, file, epoch, group))
 
     def sync(self) -> None:
         """Flush the appended bytes, and the names of any new files, to disk."""
         for path in [*self._unsynced, *{path.parent for path, size in self._unsynced.items() if size == 0}]:
             sync_path(path)
         self._unsynced = {}  # a commit that fails may yet have reached the disk, so from here the bytes stay
+
+
+def _write_new_bytes(db: Connection, file: BinaryIO, epoch: int, arrivals: Iterable[Arrival]) -> list[tuple[int, ...]]:
+    """Append to a job's file what it lacks of these arrivals, and return the rows that index those bytes."""
+    rows: list[tuple[int, ...]] = []
+    lengths: dict[tuple[Key, int], int] = {}  # of the streams that have grown here
+    file_offset = file.tell()
+    for arrival in arrivals:
+        job, key, stream = arrival.job, arrival.output.key, arrival.output.stream
+        offset = max(lengths.get((key, stream)) or _stream_length(db, job, key, stream), arrival.output.offset)
+        if data := arrival.output.data[offset - arrival.output.offset :]:  # a repeat adds nothing
+            rows.append((job, key[1], key[0], arrival.number, stream, offset, epoch, file_offset, len(data)))
+            lengths[key, stream] = offset + len(data)
+            file_offset += file.write(data)
+    return rows
 
 
 def _invalidate_lost_chunks(db: Connection, job: int, epoch: int, file_bytes: int) -> None:
@@ -137,13 +143,13 @@ def _stream_length(db: Connection, job: int, key: Key, stream: int) -> int:
     return int(row[0]) if row else 0
 
 
-def seal(db: Connection, job: int, key: Key) -> None:
-    """Record the order in which attempts end on their chunks, so that output can be read in that order."""
+def seal(db: Connection, job: int, keys: Iterable[Key]) -> None:
+    """Record the order in which these attempts have ended on their chunks, so that output can be read in that order."""
     (last,) = db.execute("SELECT max(sealed) FROM chunks WHERE job = ? AND sealed IS NOT NULL", (job,)).fetchone()
-    db.execute(
+    db.executemany(
         "UPDATE chunks INDEXED BY chunks_by_task SET sealed = ?"
         " WHERE job = ? AND assignment = ? AND position = ? AND sealed IS NULL",
-        ((last or 0) + 1, job, *key),
+        [(rank, job, *key) for rank, key in enumerate(keys, (last or 0) + 1)],
     )
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from taskyard.model.code.record import Code
 from taskyard.model.command.environment import Environment
+from taskyard.model.messages.wire import Key
 from taskyard.model.notifications.messages import Subscription
 from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.reporting.reports import Level
@@ -212,6 +213,7 @@ def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
     )
     unstarted = [(job, *key) for job, key in changes.unstarted]
     _for_each(db, "DELETE FROM attempts WHERE job = ? AND assignment = ? AND position = ?", unstarted)
+    with_output: dict[int, list[Key]] = {}  # by job
     for attempt in changes.attempts:
         if attempt.end and attempt.end.count > 1:  # they may each have been recorded as lost
             assignment, position = attempt.key
@@ -220,7 +222,9 @@ def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
                 (attempt.job, position, position + attempt.end.count, assignment),
             )
         if (end := attempt.end) and (end.output_bytes != (0, 0) or end.cause in _UNREPORTED):
-            output.seal(db, attempt.job, attempt.key)
+            with_output.setdefault(attempt.job, []).append(attempt.key)
+    for job, keys in with_output.items():
+        output.seal(db, job, keys)
 
 
 def _attempt_row(attempt: Attempt, wall_time: float) -> tuple[object, ...]:

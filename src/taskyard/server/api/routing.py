@@ -33,6 +33,7 @@ from taskyard.server.commit.disk_guard import DiskGuard
 from taskyard.server.commit.loop import CommitLoop
 from taskyard.server.monitoring.monitor import Monitor
 from taskyard.server.services.router import Router
+from taskyard.server.streams.followers import FollowerPace
 from taskyard.server.streams.keystrokes import KeystrokeRelay
 from taskyard.server.streams.leases import Leases
 from taskyard.server.streams.live_use import LiveUse
@@ -69,6 +70,7 @@ class Server:
     loop: CommitLoop
     stdin: StdinRelay  # for piped input
     keystrokes: KeystrokeRelay  # for input that is typed under --pty
+    followers: FollowerPace  # of output
     tunnels: Tunnels  # to running tasks
     router: Router  # of requests to services
     leases: Leases  # which jobs of calls still have a client

@@ -64,6 +64,7 @@ async def _next_pages(
         pages = output_pages.locate(loop.store, db, job, span, query, most_pages)
         return pages, read(pages[0].chunks)
 
+    await call.server.followers.wait(job, query.cursor, deadline)
     with (
         loop.notifier.watching(job, Topic.OUTPUT | (Topic.CHANGED if span else Topic.FINISHED)) as output_or_end,
         loop.notifier.watching(job, Topic.OUTPUT | Topic.CHANGED) as any_change,
@@ -81,6 +82,8 @@ async def _next_pages(
             elif not await loop.notifier.wait(output_or_end, deadline):
                 break
             query.cursor = page.cursor
+    if query.wait:
+        call.server.followers.note_answer(job, pages[-1].page)
     return pages, data, read
 
 
