@@ -275,3 +275,18 @@ def test_a_copy_hands_on_refusals_and_bugs_and_changes_nothing():
         on_copy(refuse, int)
     with pytest.raises(CopyFailed, match="ZeroDivisionError"):
         on_copy(lambda: 1 // len(changed), int)
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_thousands_of_tasks_that_started_together_each_end_in_the_forecast(desk, is_prepared):
+    for number in range(200):
+        desk.add_worker(f"w{number}", cpus=10)
+    array = desk.submit(array="1-2000", time="1h")
+    desk.start()
+    desk.pass_time(600)
+    gang = desk.submit(nodes=200, cpus=10, time="1h")
+    if is_prepared:
+        desk.scheduler.prepare_to_run_forward()
+    prediction = predict(desk)
+    assert reading.times_of(prediction, array).expected_end - WALL == pytest.approx(3000)
+    assert reading.times_of(prediction, gang).expected_start - WALL == pytest.approx(3000)

@@ -144,3 +144,8 @@ def test_what_is_appended_after_the_file_was_lost_is_never_shown_as_older_output
     assert page(store, span=(1, 2))[0] == b"one, at length"
     with pytest.raises(TaskyardError, match="missing"):
         page(store, span=(0, 1))
+
+
+def test_pieces_that_overlap_within_one_commit_are_stored_once(mixed):
+    write(mixed, arrival(1, b"12", offset=4), arrival(1, b"bb1234", offset=2), arrival(1, b"34", offset=6))
+    assert page(mixed, span=(1, 2))[0] == b"b\nbb1234"

@@ -5,12 +5,13 @@ from here.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from math import inf
 from typing import TypeVar
 
 from taskyard.core import events, handlers
 from taskyard.core.events import Event
-from taskyard.core.forecast import playing
+from taskyard.core.forecast import handover, playing
 from taskyard.core.lifecycle import internal_errors
 from taskyard.core.lifecycle.control import ControlResult, Loader
 from taskyard.core.policy.scoring import POLICIES
@@ -120,7 +121,15 @@ class Scheduler:
         self, wall_now: float, assumption: Assumption, goal: Goal, is_spent: Callable[[int], bool]
     ) -> Future:
         """Play the future with virtual workers. This ruins the scheduler, so `taskyard.forecast` does it to a copy."""
-        return playing.run_forward(self._cluster, wall_now, assumption, goal, is_spent)
+        return playing.run_forward(self._cluster, self._handover, wall_now, assumption, goal, is_spent)
+
+    def prepare_to_run_forward(self) -> None:
+        """Do the part of `run_forward` that all runs share, before a copy is made for each. It ruins the scheduler."""
+        _ = self._handover
+
+    @cached_property
+    def _handover(self) -> handover.Handover:
+        return handover.take_over(self._cluster)
 
     def next_timer_at(self) -> float | None:
         """Return the time at which a turn is needed even if no event comes, or None if no timer is set."""

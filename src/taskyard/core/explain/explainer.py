@@ -4,6 +4,7 @@ Which workers would take a task is decided by `scheduling.decision`, as it is fo
 what the task itself waits for, and chooses which of the reasons to tell.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -85,11 +86,32 @@ class Explainer:
         few workers.
         """
         self.cluster, self._codes_only = cluster, codes_only
-        heads = cluster.order.heads(lambda _: headroom.nothing)  # as in a cycle, one head stands for a crowded family
-        self.reserved = reservation.current(cluster) or reservation.first_of(cluster, heads)
-        self._decision = Decision(cluster, self.reserved)
         self._surveys: dict[ResourceRequest, tuple[Survey, int]] = {}  # each with its `_could_ever_take`
         self._root_causes = RootCauses(cluster, self._never_fits)
+
+    def _heads(self) -> Iterable[TaskGroup]:
+        """Return the groups that are first in their lines. As in a cycle, one stands for a crowded family."""
+        return self.cluster.order.heads(lambda _: headroom.nothing)
+
+    @cached_property
+    def reserved(self) -> reservation.Reservation | None:
+        """The reservation. Working it out passes over running tasks, so that is put off until it is needed."""
+        return reservation.current(self.cluster) or reservation.first_of(self.cluster, self._heads())
+
+    @cached_property
+    def _decision(self) -> Decision:
+        return Decision(self.cluster, self.reserved)
+
+    def _decision_for(self, job: Job, survey: Survey) -> Decision:
+        """Return the checks for a job, without the reservation if that can neither be its own nor be in its way."""
+        if survey.admitting or survey.evictable or job in self._possible_reservers:
+            return self._decision
+        return Decision(self.cluster)
+
+    @cached_property
+    def _possible_reservers(self) -> set[Job]:
+        claim = self.cluster.reservations.claim
+        return {group.job for group in self._heads()} | ({claim.group.job} if claim else set())
 
     def explain(self, job: Job, spans: list[Span]) -> Explanation:
         """Return why those of these tasks that have not started are waiting."""
@@ -258,7 +280,8 @@ class Explainer:
         """Add the verdict on the workers that pass the filters, and then the reasons of those that are `refused`."""
         cluster, job = self.cluster, group.job
         survey, ever = self._survey(request)
-        verdict = self._decision.judge(group, request, survey)
+        decision = self._decision_for(job, survey)
+        verdict, reserved = decision.judge(group, request, survey), decision.reservation()
         if verdict.booked:
             found.reasons.append(booking_reasons.booked(cluster, group, verdict.booked))
         if verdict.ending:
@@ -280,7 +303,7 @@ class Explainer:
             if refusal is filters.BARRED:
                 reason = wording.barred_reason(cluster, group, refused[refusal])
             else:
-                reason = wording.refusal_reason(cluster, refusal, refused[refusal], job, request, self.reserved)
+                reason = wording.refusal_reason(cluster, refusal, refused[refusal], job, request, reserved)
             found.reasons.append(reason)
 
 

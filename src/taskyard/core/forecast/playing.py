@@ -4,9 +4,9 @@ No scheduling rule is repeated here. Every task succeeds, no job arrives, and no
 their present size, and their replicas are ready as they start and have no requests to finish.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
-from itertools import count, groupby, islice
+from itertools import count
 from math import inf
 from typing import NamedTuple
 
@@ -15,13 +15,14 @@ from msgspec.structs import replace
 from taskyard.core import events, handlers
 from taskyard.core.forecast.durations import Durations
 from taskyard.core.forecast.findings import Findings
+from taskyard.core.forecast.handover import Handover
 from taskyard.core.kinds import calls, rollout
 from taskyard.core.lifecycle import attempts, membership, time_limits
 from taskyard.core.scheduling import stepping
 from taskyard.core.state.cluster import ClusterState
 from taskyard.core.state.job import Job, TaskGroup
-from taskyard.core.state.workers import Allocation, Worker
-from taskyard.model.addressing.spans import Spans, positions
+from taskyard.core.state.workers import Allocation
+from taskyard.model.addressing.spans import positions
 from taskyard.model.forecasts import Assumption, Basis, Future, Goal
 from taskyard.model.messages import wire
 from taskyard.model.records import Outcome
@@ -35,6 +36,7 @@ _IDLE_TIMERS = ("review", "overdue", "learned stats")
 _EXACT_IDLE_STEPS, _MOST_IDLE_STEPS = 6, 24
 _ANY_RESULT = b"?"  # stands for the value of a call, without which the calls that take it would fail
 _BLIND_SECONDS = 60.0  # between the ends of tasks of which nothing is known, which are played only for the order
+_MOST_ENDS = 1500  # before a step, as in a turn of the server, so that a run can be cut short among equal ends
 _EXACT_TASKS = 100  # a group with no more ready tasks than this is played task by task
 _BATCH_PART = 8  # a batch takes at most one part in this many of the time so far, and of its slot's share of the tasks
 
@@ -49,26 +51,23 @@ class _End(NamedTuple):
     basis: Basis
     cause: Cause = Cause.EXITED
     extra: int = 0  # how many further tasks of its group have run in its slot by then
-    followers: tuple[wire.Key, ...] = ()  # attempts that end alike, one after another, and get their entries in turn
+    alike: Sequence[wire.Key] = ()  # it and the attempts that end like it, which get their entries one after another
+    place: int = 0  # its own among those
 
 
 def run_forward(
-    cluster: ClusterState, wall_now: float, assumption: Assumption, goal: Goal, is_spent: Callable[[int], bool]
+    cluster: ClusterState,
+    handover: Handover,
+    wall_now: float,
+    assumption: Assumption,
+    goal: Goal,
+    is_spent: Callable[[int], bool],
 ) -> Future:
     """Run the cluster into the future, which leaves it unfit for any other use.
 
     `is_spent` is given the number of steps and started tasks so far, and says whether to cut the run short.
     """
-    return _Run(cluster, wall_now, assumption).until(goal, is_spent)
-
-
-def _alike(allocation: Allocation, running: list[wire.Key]) -> Iterable[Iterable[wire.Key]]:
-    """Split an allocation's running attempts into groups of neighbours that a forecast cannot tell apart."""
-    job, starts = allocation.job, allocation.running
-    if len(running) == 1 or job.kind.is_service or allocation.stopping:
-        return [(key,) for key in running]
-    status_at = job.tasks.at
-    return (keys for _, keys in groupby(running, lambda key: (key[0], starts[key], status_at(key[1]))))
+    return _Run(cluster, wall_now, assumption).until(handover, goal, is_spent)
 
 
 class _Run:
@@ -88,18 +87,13 @@ class _Run:
         self._work = 0  # the steps and the started tasks
         self._idle_steps = 0
 
-    def until(self, goal: Goal, is_spent: Callable[[int], bool]) -> Future:
+    def until(self, handover: Handover, goal: Goal, is_spent: Callable[[int], bool]) -> Future:
         """Move the clock from event to event, until the goal is reached or nothing more can happen."""
         cluster, findings = self._cluster, self._findings
-        cluster.stats.use_saved_at = cluster.stats.learned_saved_at = inf
-        no_backlogs = replace(cluster.settings.backlog, metric="length", min=0, max=0)  # there is no round trip to hide
-        cluster.settings = replace(cluster.settings, backlog=no_backlogs)
-        stepping.advance(cluster, cluster.now)
         for service in cluster.services.by_name.values():
             service.needed_until = dict.fromkeys(service.needed_until, inf)
-        for worker in list(cluster.ledger.workers.values()):
-            if worker.connected:
-                self._take_over(worker)
+        for allocation, keys in handover:
+            self._start(allocation, keys[0], keys)
         rollout.note_load(cluster, {}, {})
         handlers.handle(cluster, events.WallClock(self._wall_began), None)
         while True:
@@ -111,27 +105,6 @@ class _Run:
                 return findings.future(is_cut_short=True, with_rest=gives_places)
             if not self._advance() or self._elapsed > goal.seconds:
                 return findings.future(is_cut_short=False)
-
-    def _take_over(self, worker: Worker) -> None:
-        """Begin to play a worker: it goes on with the attempts that have slots, and gives its backlog back."""
-        cluster = self._cluster
-        worker.heard_at = inf
-        cluster.timers.cancel(("silence", worker.name))
-        for allocation in list(worker.allocations.values()):
-            running = list(allocation.running)
-            kept = running
-            if (free_slots := allocation.slots - len(running)) > 0:
-                unstarted = (key for key in allocation.attempt_keys() if key not in allocation.running)
-                kept = [*running, *islice(unstarted, free_slots)]
-            for assignment in list(allocation.assignments.values()) if allocation.backlog else ():
-                backlog = Spans(assignment.positions)
-                for position in (position for each, position in kept if each == assignment.id):
-                    backlog.remove(position, position + 1)
-                attempts.returned(cluster, assignment, list(backlog))
-            for key, *followers in _alike(allocation, running):
-                self._start(allocation, key, tuple(followers))
-            for key in kept[len(running) :]:
-                self._start(allocation, key)
 
     def _step(self) -> None:
         """Let the core take a step, and carry out its orders."""
@@ -155,10 +128,10 @@ class _Run:
         for timer in _IDLE_TIMERS:
             cluster.timers.cancel(timer)
 
-    def _start(self, allocation: Allocation, key: wire.Key, followers: tuple[wire.Key, ...] = ()) -> None:
-        """Start an attempt unless it runs already, and schedule its end. `followers` run already, and end like it."""
+    def _start(self, allocation: Allocation, key: wire.Key, alike: Sequence[wire.Key] = ()) -> None:
+        """Start an attempt unless it runs already, and schedule its end. It may be the first of several `alike`."""
         cluster, job = self._cluster, allocation.job
-        self._work += 1 + len(followers)
+        self._work += len(alike) or 1
         self._idle_steps = 0
         status = job.tasks.at(key[1])
         if key not in allocation.running:
@@ -173,12 +146,11 @@ class _Run:
         age_seconds, limit = cluster.now - allocation.running[key], time_limits.of_attempt(allocation, key)
         seconds, basis = self._durations.of_attempt(job, limit, age_seconds, is_paused=status.paused)
         if status.cancel_requested or status.pending.requeues or key in allocation.stopping:
-            for each in (key, *followers):
-                self._stop(each, Cause.CANCELLED if status.cancel_requested else Cause.EVICTED)
+            self._stop(key, Cause.CANCELLED if status.cancel_requested else Cause.EVICTED)
         elif not job.kind.is_long_running:
             extra = self._batch_for(allocation.group, seconds)
             at = self._elapsed + seconds * (1 + extra) - age_seconds
-            heappush(self._ends, _End(at, next(self._serials), key, seconds, basis, Cause.EXITED, extra, followers))
+            heappush(self._ends, _End(at, next(self._serials), key, seconds, basis, Cause.EXITED, extra, alike))
 
     def _batch_for(self, group: TaskGroup, seconds: float) -> int:
         """Return how many further tasks are to follow one that starts, in the same slot and without a step between.
@@ -224,17 +196,19 @@ class _Run:
             self._idle_steps = 0
         if at >= begin_at:
             handlers.handle(cluster, events.WallClock(begin_time), None)
-        while ends and ends[0].at <= self._elapsed:
+        for _ in range(_MOST_ENDS):
+            if not ends or ends[0].at > self._elapsed:
+                break
             self._end(self._pop_end())
         return True
 
     def _pop_end(self) -> _End:
-        """Take the first end out of the heap, and leave its first follower in its place."""
+        """Take the first end out of the heap, and leave in its place the next attempt that ends like it."""
         end = heappop(self._ends)
-        if not end.followers:
+        if (place := end.place + 1) >= len(end.alike):
             return end
-        heappush(self._ends, end._replace(key=end.followers[0], followers=end.followers[1:]))
-        return end._replace(followers=())
+        heappush(self._ends, end._replace(key=end.alike[place], place=place))
+        return end._replace(alike=())
 
     def _next_timer(self) -> tuple[float, Basis]:
         """Return the time on the core's clock of the next step for timers, which may be infinite, and its kind."""

@@ -41,6 +41,7 @@ _DEEP = Budget(work=0, seconds=15.0)
 _ESTIMATE = Budget(work=150, seconds=0.2)
 _WHAT_IF = Budget(work=50, seconds=0.03)
 _WHAT_IFS_SECONDS = 0.25
+_TOO_SLOW_FOR_WHAT_IFS_SECONDS = 0.7  # after a quick forecast with this much CPU time, one would use up all of theirs
 _FRESH_SECONDS = 5.0  # a forecast is made again after this long, even if nothing has changed
 _KEPT_SECONDS = 600.0  # an older one is not shown
 _CPU_SHARE = 0.04  # of the time, in the long run, for the quick forecasts and again for the deep ones
@@ -56,6 +57,7 @@ class _Made:
     prediction: Prediction
     turn: object  # `Forecaster._turn` when it was begun
     last_job: int  # it knows nothing of later ones
+    cpu_seconds: float  # that it took
     sooner: dict[int, list[api.Sooner]] = field(default_factory=dict)  # by job, for those that were asked about
 
     def will_do(self, turn: object, last_job: int) -> bool:
@@ -113,9 +115,9 @@ class Forecaster:
         if made is None or prediction is None:
             return api.Forecast(expected_because=words.NOT_READY)
         found = _not_in_the_past(reading.forecast_of(prediction, job, span[0] if span else None))
-        if with_what_ifs and job not in made.sooner:
+        if with_what_ifs and job not in made.sooner and made.cpu_seconds < _TOO_SLOW_FOR_WHAT_IFS_SECONDS:
             with suppress(Unavailable):
-                made.sooner[job] = await self._work_out(partial(_sooner, job=job, found=found), list[api.Sooner])
+                made.sooner[job], _ = await self._work_out(partial(_sooner, job=job, found=found), list[api.Sooner])
         found.sooner = made.sooner.get(job, []) if with_what_ifs else []
         return found
 
@@ -171,8 +173,8 @@ class Forecaster:
         """Make a quick forecast and, if that was cut short, begin a deep one when it is due."""
         began, turn, last_job = time.monotonic(), self._turn, self._loop.scheduler.jobs.last_id
         with suppress(Unavailable):
-            prediction = await self._work_out(partial(_predict, budget=_QUICK), Prediction)
-            self._quick = _Made(prediction, turn, last_job)
+            prediction, seconds = await self._work_out(partial(_predict, budget=_QUICK), Prediction)
+            self._quick = _Made(prediction, turn, last_job, seconds)
             if prediction.likely.reached == inf:
                 self._deep = None
             elif time.monotonic() >= self._next_deep_at:
@@ -187,8 +189,8 @@ class Forecaster:
             self._deep = await _on_copy(partial(_predict_deeply, self._loop.scheduler), Prediction)
         self._next_deep_at = began + (time.monotonic() - began) / _CPU_SHARE
 
-    async def _work_out(self, work: Callable[[Scheduler], T], kind: type[T]) -> T:
-        """Call `work` on a copy of the scheduler, and charge the CPU time that it takes to the share."""
+    async def _work_out(self, work: Callable[[Scheduler], T], kind: type[T]) -> tuple[T, float]:
+        """Call `work` on a copy of the scheduler. Return its result and its CPU time, which the share pays for."""
         async with self._one_at_a_time:
             if not self._has_time():
                 raise Unavailable("forecasts have used up their share of the time.")
@@ -200,7 +202,7 @@ class Forecaster:
                 self._paid_at = (
                     max(self._paid_at, time.monotonic() - _SAVED_SECONDS / _CPU_SHARE) + seconds / _CPU_SHARE
                 )
-            return result
+            return result, seconds
 
 
 async def _on_copy(work: Callable[[], T], kind: type[T]) -> T:
@@ -238,7 +240,8 @@ async def _read_to_end(pipe: int) -> bytes:
 
 
 def _predict(scheduler: Scheduler, budget: Budget) -> Prediction:
-    """Make the forecast for all jobs."""
+    """Make the forecast for all jobs, on a scheduler that is a copy."""
+    scheduler.prepare_to_run_forward()
     return making.predict(scheduler, time.time(), Goal(), budget)
 
 

@@ -1,6 +1,7 @@
 """Carry a submitter's piped input to its task. The keeper asks for each piece once the task has read the last."""
 
 import asyncio
+import re
 from collections import defaultdict
 from functools import partial
 
@@ -15,6 +16,7 @@ from taskyard.store import loading, space
 from taskyard.store.inputs import InputFiles
 
 _GAP_SECONDS = 5.0
+_PLAIN_ID = re.compile(r"[1-9][0-9]{0,17}")
 SENDER_GONE_SECONDS = 30.0  # a sender with nothing to send says so more often than this
 
 
@@ -39,6 +41,11 @@ class StdinRelay:
         """Whether a program has lately been piping input to this job."""
         return job in self._heard_at and not self._is_sender_gone(job)
 
+    def open_job(self, selector: str) -> int | None:
+        """Return the job whose plain id this is, if it is unfinished and is known to take piped input."""
+        job = int(selector) if _PLAIN_ID.fullmatch(selector) else 0
+        return job if job in self._heard_at and self._loop.scheduler.jobs.is_unfinished(job) else None
+
     def _is_sender_gone(self, job: int) -> bool:
         """Whether a job's sender has had no request open for too long. One that is open counts as word from it."""
         if any(not connection.is_closing() for connection in self._waiting.get(job, ())):
@@ -55,7 +62,7 @@ class StdinRelay:
         if not loop.is_unfinished(job):
             return await self._last_receipt(job, chunk.offset)
         self.expect(job)
-        if chunk.data and not loop.scheduler.jobs[job].sent_input:
+        if chunk.data and not self._was_sent_input(job):
             await loop.handle(events.InputSent(job))
         self._waiting[job].append(connection)
         try:
@@ -71,6 +78,10 @@ class StdinRelay:
         shortcut = self._latest[job].shortcut if job in self._latest else ""
         return api.InputReceipt(offset, wanted=True, read=self._read_bytes(job), shortcut=shortcut)
 
+    def _was_sent_input(self, job: int) -> bool:
+        """Whether any bytes have come for an unfinished job."""
+        return self._loop.scheduler.jobs[job].sent_input
+
     def _read_bytes(self, job: int) -> int:
         """Return how much a running task is known to have read. The job's config has the final count."""
         return self._latest[job].offset if job in self._latest else 0
@@ -79,7 +90,9 @@ class StdinRelay:
         """Save a piece, wait as the sender asks, and return the offset at which the stored input ends."""
         loop = self._loop
         with loop.notifier.watching(job, Topic.INPUT | Topic.FINISHED) as taken:
-            offset = await loop.between_turns(partial(self._save, job, chunk))
+            offset = 0
+            if chunk.data or chunk.end or chunk.offset or self._was_sent_input(job):  # or else it has no files
+                offset = await loop.between_turns(partial(self._save, job, chunk))
             if chunk.data or chunk.end:
                 self._starved.pop(job, None)
                 await self._answer(job)
@@ -142,12 +155,15 @@ class StdinRelay:
 
     async def tend(self) -> None:
         """Answer the open requests that can be answered by now, and delete the input of finished jobs."""
-        for job in list(self._wants.keys() | self._heard_at.keys()):
+        # A job that finishes ends its sender's request, so one with an open request needs no look unless it is owed.
+        present = [job for job, connections in self._waiting.items() if not connections[0].is_closing()]
+        self._heard_at.update(dict.fromkeys(present, self._loop.clock.now()))
+        owed = {job for job, (want, _) in self._wants.items() if want is not self._starved.get(job)}
+        for job in (self._wants.keys() | self._heard_at.keys()).difference(present) | owed:
             if not self._loop.is_unfinished(job):
                 for by_job in (self._wants, self._heard_at, self._latest, self._starved):
                     by_job.pop(job, None)
                 await self._loop.between_turns(partial(self._files.delete, job))
                 continue
-            is_starved = job in self._wants and self._wants[job][0] is self._starved.get(job)
-            if self._is_sender_gone(job) or not is_starved:
+            if self._is_sender_gone(job) or job in owed:
                 await self._answer(job)

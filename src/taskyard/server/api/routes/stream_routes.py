@@ -122,6 +122,18 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
     Until the end has been sent, never let 30 seconds pass without a request, with no data if there is none. A request
     that waits for the task to `read` more counts for as long as it is open.
     """
+    job, is_typed = await _job_with_input(call, id)
+    if len(body.data) > MAX_INPUT_BYTES:
+        raise TooLarge("the piece of input is past the limit of 1M. Send it in several.")
+    if is_typed:
+        return await call.server.keystrokes.receive(job, body)
+    return await call.server.stdin.receive(job, body, call.request.state.visit.transport)
+
+
+async def _job_with_input(call: Call, id: str) -> tuple[int, bool]:
+    """Return the job that a selector names, and whether its input is typed. Raise BadInput if it takes none."""
+    if (known := call.server.stdin.open_job(id)) is not None:  # an idle sender then costs no query
+        return known, False
 
     def look(db: Connection) -> tuple[int, JobSpec]:
         job, _ = selection.resolve_one(db, id, call.user)
@@ -129,10 +141,6 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
         return job, commands.spec_of_job(db, job)
 
     job, spec = await call.loop.query(look)
-    if len(body.data) > MAX_INPUT_BYTES:
-        raise TooLarge("the piece of input is past the limit of 1M. Send it in several.")
     if not spec.stdin:
         raise BadInput(f"job {job} takes no input. Submit it with `stdin` set to true.")
-    if spec.pty is not None:
-        return await call.server.keystrokes.receive(job, body)
-    return await call.server.stdin.receive(job, body, call.request.state.visit.transport)
+    return job, spec.pty is not None
