@@ -35,6 +35,8 @@ log = logging.getLogger("taskyard")
 
 # The ends of attempts that the server declares itself, without knowing how much output they had.
 _UNREPORTED = (Cause.DIED, Cause.SILENT, Cause.INTERNAL_ERROR)
+_RUNS_AT_ONCE = 12
+_DELETE_RUNS = f"DELETE FROM tasks WHERE job = ? AND position IN ({', '.join('?' * _RUNS_AT_ONCE)})"
 
 
 class NewJob(msgspec.Struct, kw_only=True):
@@ -180,7 +182,9 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
         [(job.id, to_json(job.config)) for job in changes.jobs if job.config],
     )
     runs = [(job.id, *run) for job in changes.jobs for run in job.runs]
-    _for_each(db, "DELETE FROM tasks WHERE job = ? AND position = ?", [run[:2] for run in runs if run[2] is None])
+    for changed in changes.jobs:
+        if merged := [position for position, status in changed.runs if status is None]:
+            _delete_runs(db, changed.id, merged)
     db.insert_rows(
         "tasks",
         [(job, position, status.state.value, task_rows.encode(status)) for job, position, status in runs if status],
@@ -192,6 +196,14 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
         " ON CONFLICT (job, parent, kind, position) DO UPDATE SET verdict = excluded.verdict",
         [(each.job, each.parent, each.kind, each.position, each.dependency_state.value) for each in changes.depends_on],
     )
+
+
+def _delete_runs(db: Connection, job: int, positions: list[int]) -> None:
+    """Delete the rows of a job's runs of tasks that begin at these positions, many with each statement."""
+    whole = len(positions) - len(positions) % _RUNS_AT_ONCE
+    many = [(job, *positions[at : at + _RUNS_AT_ONCE]) for at in range(0, whole, _RUNS_AT_ONCE)]
+    _for_each(db, _DELETE_RUNS, many)
+    _for_each(db, "DELETE FROM tasks WHERE job = ? AND position = ?", [(job, each) for each in positions[whole:]])
 
 
 def _job_row(job: JobChange, started_at: float | None) -> tuple[object, ...]:

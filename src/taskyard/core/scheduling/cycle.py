@@ -71,8 +71,7 @@ def _most_free_cpus(cluster: ClusterState) -> float:
     ledger = cluster.ledger
     if len(ledger.open) > _FEW_WORKERS or ledger.preemptible_slots or cluster.replicas.contexts:
         return inf
-    workers = map(ledger.workers.__getitem__, ledger.open)
-    return max((worker.offer.cpus - worker.capacity.use.cpus for worker in workers), default=0)
+    return ledger.most_free_cpus()
 
 
 def _backfill_may_have_changed(cluster: ClusterState) -> bool:

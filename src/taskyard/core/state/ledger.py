@@ -158,6 +158,12 @@ class Ledger:
         else:
             self.open.discard(worker.name)
 
+    def most_free_cpus(self) -> int:
+        """Return the most CPUs that any connected worker has free. It passes over all that have any."""
+        self.open = set(self.open)  # a set that once held every worker stays as slow to pass over, and a copy does not
+        workers = map(self.workers.__getitem__, self.open)
+        return max((worker.offer.cpus - worker.capacity.use.cpus for worker in workers), default=0)
+
     def allocations_of(self, job: Job) -> dict[int, Allocation]:
         """Return the job's allocations, by id."""
         return self._job_allocations.get(job.id, {})

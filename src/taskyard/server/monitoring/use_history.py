@@ -17,6 +17,7 @@ from taskyard.store.accounting import use_histories
 RECORD_SECONDS = 2.0
 _SAVE_EVERY_STEPS = 15  # a crash loses at most this much of a history
 _TASKS_A_SECOND = 2000  # the most that are added up, so a large cluster is measured more rarely
+_HOLDING_AS_TASKS = 4  # finding a job's tasks on one worker counts as adding up this many more
 _TASKS_AT_ONCE = 2000  # that are gathered before the event loop goes on
 _KEEP_SECONDS = 30.0  # after its last measurement, in case another task of the job starts
 
@@ -63,7 +64,7 @@ class UseRecorder:
         for worker in self._live.measured_workers():
             for holding, samples in self._live.samples_on(worker):
                 used[holding.job].add((sample.now for sample in samples), holding.asked)
-                tasks += len(samples)
+                tasks += len(samples) + _HOLDING_AS_TASKS
             if tasks > paused_at + _TASKS_AT_ONCE:
                 paused_at = tasks
                 await asyncio.sleep(0)
