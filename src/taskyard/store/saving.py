@@ -8,6 +8,7 @@ import msgspec
 
 from taskyard.model.code.record import Code
 from taskyard.model.command.environment import Environment
+from taskyard.model.messages.wire import Key
 from taskyard.model.notifications.messages import Subscription
 from taskyard.model.records import Attempt, Changes, JobChange
 from taskyard.model.reporting.reports import Level
@@ -34,6 +35,8 @@ log = logging.getLogger("taskyard")
 
 # The ends of attempts that the server declares itself, without knowing how much output they had.
 _UNREPORTED = (Cause.DIED, Cause.SILENT, Cause.INTERNAL_ERROR)
+_RUNS_AT_ONCE = 12
+_DELETE_RUNS = f"DELETE FROM tasks WHERE job = ? AND position IN ({', '.join('?' * _RUNS_AT_ONCE)})"
 
 
 class NewJob(msgspec.Struct, kw_only=True):
@@ -130,12 +133,11 @@ def _write(db: Connection, appender: output.Appender, batch: Batch, wall_time: f
         ("workers", "name", changes.workers),
         ("members", "name", changes.members),
     ):
-        for name, record in records.items():
-            if record is None:
-                db.execute(f"DELETE FROM {table} WHERE {key} = ?", (name,))
-            else:
-                upsert = f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT ({key}) DO UPDATE SET record = excluded.record"
-                db.execute(upsert, (name, to_json(record)))
+        if records:
+            removed = [(name,) for name, record in records.items() if record is None]
+            _for_each(db, f"DELETE FROM {table} WHERE {key} = ?", removed)
+            rows = [(name, to_json(record)) for name, record in records.items() if record is not None]
+            db.insert_rows(table, rows, f"({key}) DO UPDATE SET record = excluded.record")
     facts = {
         "settings": changes.settings,
         "counters": changes.counters,
@@ -180,12 +182,13 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
         [(job.id, to_json(job.config)) for job in changes.jobs if job.config],
     )
     runs = [(job.id, *run) for job in changes.jobs for run in job.runs]
-    _for_each(db, "DELETE FROM tasks WHERE job = ? AND position = ?", [run[:2] for run in runs if run[2] is None])
-    _for_each(
-        db,
-        "INSERT INTO tasks VALUES (?, ?, ?, ?)"
-        " ON CONFLICT (job, position) DO UPDATE SET state = excluded.state, standing = excluded.standing",
+    for changed in changes.jobs:
+        if merged := [position for position, status in changed.runs if status is None]:
+            _delete_runs(db, changed.id, merged)
+    db.insert_rows(
+        "tasks",
         [(job, position, status.state.value, task_rows.encode(status)) for job, position, status in runs if status],
+        "(job, position) DO UPDATE SET state = excluded.state, standing = excluded.standing",
     )
     _for_each(
         db,
@@ -193,6 +196,14 @@ def _save_jobs(db: Connection, changes: Changes, wall_time: float) -> None:
         " ON CONFLICT (job, parent, kind, position) DO UPDATE SET verdict = excluded.verdict",
         [(each.job, each.parent, each.kind, each.position, each.dependency_state.value) for each in changes.depends_on],
     )
+
+
+def _delete_runs(db: Connection, job: int, positions: list[int]) -> None:
+    """Delete the rows of a job's runs of tasks that begin at these positions, many with each statement."""
+    whole = len(positions) - len(positions) % _RUNS_AT_ONCE
+    many = [(job, *positions[at : at + _RUNS_AT_ONCE]) for at in range(0, whole, _RUNS_AT_ONCE)]
+    _for_each(db, _DELETE_RUNS, many)
+    _for_each(db, "DELETE FROM tasks WHERE job = ? AND position = ?", [(job, each) for each in positions[whole:]])
 
 
 def _job_row(job: JobChange, started_at: float | None) -> tuple[object, ...]:
@@ -203,18 +214,18 @@ def _job_row(job: JobChange, started_at: float | None) -> tuple[object, ...]:
 
 def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
     """Write the starts and ends of attempts to the history, and seal the output of those that have ended."""
-    _for_each(
-        db,
-        "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-        " ON CONFLICT (job, position, assignment)"
+    db.insert_rows(
+        "attempts",
+        [_attempt_row(attempt, wall_time) for attempt in changes.attempts],
+        "(job, position, assignment)"
         " DO UPDATE SET started_at = coalesce(excluded.started_at, attempts.started_at), ended_at = excluded.ended_at,"
         " cause = excluded.cause, exit_code = excluded.exit_code, signal = excluded.signal, detail = excluded.detail,"
         " cpu_seconds = excluded.cpu_seconds, peak_mem_bytes = excluded.peak_mem_bytes, count = excluded.count,"
         " gpu_percent = excluded.gpu_percent, peak_gpu_mem_bytes = excluded.peak_gpu_mem_bytes",
-        [_attempt_row(attempt, wall_time) for attempt in changes.attempts],
     )
     unstarted = [(job, *key) for job, key in changes.unstarted]
     _for_each(db, "DELETE FROM attempts WHERE job = ? AND assignment = ? AND position = ?", unstarted)
+    with_output: dict[int, list[Key]] = {}  # by job
     for attempt in changes.attempts:
         if attempt.end and attempt.end.count > 1:  # they may each have been recorded as lost
             assignment, position = attempt.key
@@ -223,7 +234,9 @@ def _save_attempts(db: Connection, changes: Changes, wall_time: float) -> None:
                 (attempt.job, position, position + attempt.end.count, assignment),
             )
         if (end := attempt.end) and (end.output_bytes != (0, 0) or end.cause in _UNREPORTED):
-            output.seal(db, attempt.job, attempt.key)
+            with_output.setdefault(attempt.job, []).append(attempt.key)
+    for job, keys in with_output.items():
+        output.seal(db, job, keys)
 
 
 def _attempt_row(attempt: Attempt, wall_time: float) -> tuple[object, ...]:
