@@ -143,6 +143,23 @@ def _report_output(server: Server) -> None:
     _print_costs("For each MB of output through `run`", _OUTPUT_MEGABYTES, seconds, spent)
 
 
+def _report_plain_copies() -> None:
+    """Report on the copies that output needs, made by `dd` alone: to a spool, to the server's file, and to a reader."""
+    source, copy = f"head -c {_OUTPUT_MEGABYTES}MB /dev/zero", "dd bs=256K status=none"
+    scripts = {
+        "by `dd` alone": f"{source} | {copy} of=spool; {copy} if=spool | {copy} of=stored conv=fsync;"
+        f" {copy} if=stored | {copy} | wc -c",
+        "only written and synced": f"{copy} if=spool of=copy conv=fsync",
+    }
+    with tempfile.TemporaryDirectory(dir=_DISK) as folder:
+        for title, script in scripts.items():
+            os.sync()
+            before = sum(os.times()[2:4])
+            seconds, _ = timed(["sh", "-ec", f'cd "$0"; {script}', folder], dict(os.environ))
+            spent = Counter({"all of it": sum(os.times()[2:4]) - before})
+            _print_costs(f"For each MB of output, {title}", _OUTPUT_MEGABYTES, seconds, spent)
+
+
 def _run(server: Server, command: list[str], count: int) -> None:
     server.cli("run", "--array", f"1-{count}", "--", *command)
 
@@ -152,6 +169,7 @@ def main() -> None:
         _report(server, "For each `true`", _COMMANDS, partial(_run, server, ["true"]))
         _report(server, "For each `echo`", _COMMANDS, partial(_run, server, ["echo", "{}"]))
         _report_output(server)
+    _report_plain_copies()
     with running(_DISK) as server:
         with taskyard.Executor(client=server.client) as pool:
             _report(server, "For a lone call", _CALLS, lambda n: [pool.submit(square, i).result() for i in range(n)])
