@@ -24,6 +24,7 @@ from taskyard.client.calls import contexts
 from taskyard.model import api, calls
 from taskyard.model.blob_names import RESULT_PREFIX
 from taskyard.model.command.paging import encode_in_parts
+from taskyard.model.command.python_spec import PythonSpec, ReplicaSpec
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.errors import Forbidden, NotFound
 from taskyard.model.messages import tunnels, wire
@@ -81,7 +82,7 @@ every_route = pytest.mark.parametrize("operation", OPERATIONS, ids=label)
 
 
 def python_job(**python):
-    return JobSpec(python=calls.PythonSpec(executable=f"/{SECRET}/python", version="3.11", **python))
+    return JobSpec(python=PythonSpec(executable=f"/{SECRET}/python", version="3.11", **python))
 
 
 def take_a_task(link, name):
@@ -106,7 +107,7 @@ def scene(tmp_path_factory):
 
         assert ask(alice.client.endpoint, "PUT", f"{API}/blobs/{BLOB}", CONTENT)[0] == 200
         alice.client.submit_spec(python_job(detach=True))
-        alice.client.submit_spec(python_job(replicas=calls.ReplicaSpec(key=BLOB, load=BLOB, keep="1h", call=SECRET)))
+        alice.client.submit_spec(python_job(replicas=ReplicaSpec(key=BLOB, load=BLOB, keep="1h", call=SECRET)))
         alice.client.pin(CONTEXT, 1, detach=True)
         orders_until(hers, wire.Assign)
         session = stack.enter_context(websocket(alice.client.endpoint, SESSION_PATH))

@@ -7,6 +7,7 @@ import pytest
 import taskyard
 from taskyard.model import calls
 from taskyard.model.call_graph import Ending, Link, ResumeQuery
+from taskyard.model.command.python_spec import PythonSpec
 from taskyard.model.command.spec import JobSpec
 from taskyard.model.protocol import SESSION_PATH
 from taskyard.model.states import State
@@ -62,7 +63,7 @@ def test_a_graph_is_private_and_survives_a_takeover(pair, monkeypatch):
 
 
 def answer_to_link(user, link, *endings):
-    job = user.client.submit_spec(JobSpec(python=calls.PythonSpec(executable="python", version="3.11"))).id
+    job = user.client.submit_spec(JobSpec(python=PythonSpec(executable="python", version="3.11"))).id
     with websocket(user.client.endpoint, SESSION_PATH) as session:
         send(session, calls.Append(job, 0, [b"call"], links=[link], endings=list(endings)))
         return receive(session, calls.ToClient)

@@ -13,8 +13,6 @@ from msgspec import msgpack
 from websockets.frames import DATA_OPCODES, Frame
 from websockets.protocol import OPEN, Protocol, Side
 
-from taskyard.transport import frames
-
 _JOINING_SECONDS = 0.002
 _PARTING_SECONDS = {Side.SERVER: 10.0, Side.CLIENT: 0.5}
 _encode = msgpack.Encoder().encode
@@ -31,13 +29,9 @@ class Channel(asyncio.Protocol):
         `take` is called with each message as it arrives, and may be replaced. `most_bytes` limits a message's size.
         """
         self.transport, self.take = transport, take
-        self._is_client, self._most_bytes = side is Side.CLIENT, most_bytes
-        self._frames = Protocol(side, max_size=most_bytes)  # for the frames that `frames.py` leaves out
-        self._head = b""  # the first bytes of a frame, while they are too few to tell its length
-        self._missing_bytes = 0  # of the frame of which `_frames` has the beginning
+        self._frames = Protocol(side, max_size=most_bytes)  # encodes and decodes the WebSocket's frames
         self._parts: list[bytes] = []  # the frames so far of a message that has not arrived whole
-        self._waiting: list[bytes] = []  # the frames that wait for the next message to join them
-        self._flushing: asyncio.TimerHandle | None = None  # set while they wait for a moment only
+        self._flushing: asyncio.TimerHandle | None = None  # set while a message waits for the next to join it
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # raises what `take` raised
         self.peer_has_closed = asyncio.Event()  # set once the peer has closed its side, or vanished
         self._ponged = asyncio.Event()
@@ -82,7 +76,7 @@ class Channel(asyncio.Protocol):
     def hold(self, message: object) -> None:
         """Keep a message back until the next one is sent, or until `flush` is called."""
         if self._frames.state is OPEN:
-            self._waiting.append(frames.encode(_encode(message), masked=self._is_client))
+            self._frames.send_binary(_encode(message))
 
     async def ping(self) -> None:
         """Send a ping, and wait until it is answered."""
@@ -106,8 +100,7 @@ class Channel(asyncio.Protocol):
         if self._flushing:
             self._flushing.cancel()
             self._flushing = None
-        data, self._waiting = b"".join(self._waiting + self._frames.data_to_send()), []
-        if data and not self.transport.is_closing():
+        if (data := b"".join(self._frames.data_to_send())) and not self.transport.is_closing():
             self.transport.write(data)
 
     def _end(self) -> None:
@@ -121,27 +114,7 @@ class Channel(asyncio.Protocol):
         self.peer_has_closed.set()
 
     def data_received(self, data: bytes) -> None:
-        """Split what has arrived into frames, and deliver each complete message."""
-        data, self._head, at = self._head + data, b"", 0
-        while at < len(data):
-            if self._missing_bytes:
-                stop = at + self._missing_bytes
-            elif span := frames.payload_span(data, at):
-                start, stop = span
-                is_usual = stop - start <= self._most_bytes and not self._parts
-                if is_usual and (message := frames.decode(data, at, *span, masked=not self._is_client)) is not None:
-                    self._deliver(message)
-                    at = stop
-                    continue
-            else:
-                self._head = data[at:]
-                return
-            self._missing_bytes = max(stop - len(data), 0)
-            self._receive_other(data[at:stop])
-            at = stop
-
-    def _receive_other(self, data: bytes) -> None:
-        """Have `websockets` decode a frame or a part of one. Answer a control frame, or deliver a complete message."""
+        """Decode the frames that have arrived, answer control frames, and deliver each complete message."""
         self._frames.receive_data(data)
         for frame in self._frames.events_received():
             if not isinstance(frame, Frame) or frame.opcode not in DATA_OPCODES:
@@ -151,18 +124,13 @@ class Channel(asyncio.Protocol):
                 self._parts.append(bytes(frame.data))
                 if frame.fin:
                     message, self._parts = b"".join(self._parts), []
-                    self._deliver(message)
+                    try:
+                        self.take(message)
+                    except Exception as error:
+                        self.ended.set_exception(error)
         if self._frames.close_rcvd or self._frames.parser_exc:
             self.flush()
             self._lose_peer()
-
-    def _deliver(self, message: bytes) -> None:
-        """Pass a message to the callback, unless the channel has ended."""
-        if not self.ended.done():
-            try:
-                self.take(message)
-            except Exception as error:
-                self.ended.set_exception(error)
 
     def pause_writing(self) -> None:
         self.writable.clear()

@@ -227,6 +227,7 @@ def _for_simulation(worker: Worker) -> WorkerKind:
         name=offer.name,
         cpus=amount(offer.cpus),
         mem=exact_size(offer.mem_bytes),
+        tmp=exact_size(offer.tmp_bytes) if offer.tmp_bytes else None,
         gpus=len(offer.gpus),
         gpu_mem=[exact_size(gpu.mem_bytes) for gpu in offer.gpus] or None,
         gpu_ids=[gpu.uuid for gpu in offer.gpus],
