@@ -8,6 +8,8 @@ import subprocess
 
 import pytest
 
+from taskyard.model.api import InputChunk
+from taskyard.model.errors import BadInput
 from tests.rig import kill, needs, until
 
 
@@ -111,3 +113,17 @@ def test_the_count_of_what_was_read_outlasts_the_server(yard):
         (yard.dir / "go").touch()
         assert run.wait() == 0
         assert file.read() == "b\n"
+
+
+def test_input_is_left_alone_if_the_key_finds_a_job_that_takes_none(yard):
+    command = "--key k --shell 'until [ -e go ]; do sleep 0.05; done; echo done'"
+    job = yard.client.job(int(shell(yard, f"taskyard submit {command}")))
+    line = f"printf 'a\\n' | (taskyard run {command} 2> said; cat) > printed"
+    with subprocess.Popen(["bash", "-c", line], env=yard.env, cwd=yard.dir):
+        until(lambda: "already has this key" in "".join(yard.lines("said")))
+        try:
+            with pytest.raises(BadInput, match="takes no input"):
+                yard.client.send_input(job, InputChunk(offset=0, data=b"b"))
+        finally:
+            (yard.dir / "go").touch()
+    assert (job.wait(), yard.lines("printed"), len(yard.lines("said"))) == ("succeeded", ["done", "a"], 1)

@@ -41,6 +41,12 @@ def has_input_for(spec: JobSpec) -> bool:
     return _is_single(spec) and standard_input() is not None
 
 
+def _takes_input(job: Job, spec: JobSpec) -> bool:
+    """Return whether a submitted job takes input. With --key, it may be an earlier one that takes none."""
+    stored = spec if spec.key is None or not spec.stdin else job.show().spec
+    return stored is not None and stored.stdin
+
+
 class _Interrupts:
     """Counts presses of Ctrl-C, and raises `KeyboardInterrupt` from the second on.
 
@@ -78,7 +84,7 @@ def submit_and_follow(spec: JobSpec, submit: Callable[[JobSpec], Job], *, keep_o
     """Submit a job, print its output until it ends, and return the exit status. Ctrl-C cancels the job."""
     interrupts = _Interrupts()
     job = submit(spec)
-    source = standard_input() if spec.stdin else None
+    source = standard_input() if _takes_input(job, spec) else None
     forwarder = Forwarder(job, source, interrupts.pacer.wake, interrupts.has_come) if source else None
     try:
         progress, transcript = _follow(job, spec, interrupts, forwarder, keep_order=keep_order, tag=tag)

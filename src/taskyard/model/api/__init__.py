@@ -4,6 +4,7 @@ Points in time are Unix seconds, durations are seconds, and memory is in bytes. 
 and not the thousandths that the core uses.
 """
 
+from collections.abc import Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -17,11 +18,20 @@ if TYPE_CHECKING:
     from taskyard.model.api.server import *  # noqa: F403
     from taskyard.model.api.streams import *  # noqa: F403
 else:
+    # They are loaded in this order, and only as far as a name needs, so that the usual commands start sooner.
+    _SUBJECTS = ("base", "jobs", "streams", "control", "forecasts", "cluster", "calls", "server")
+
+    def _namespaces() -> Iterator[dict[str, object]]:
+        return (vars(import_module(f"{__name__}.{subject}")) for subject in _SUBJECTS)
 
     def __getattr__(name: str) -> object:
-        # The subjects are loaded in order of how often they are needed, so that the usual commands start sooner.
-        for subject in ("base", "jobs", "streams", "control", "forecasts", "cluster", "calls", "server"):
-            if (found := vars(import_module(f"{__name__}.{subject}")).get(name)) is not None:
-                globals()[name] = found
-                return found
+        if name == "__all__":
+            return __dir__()
+        for namespace in _namespaces():
+            if name in namespace:
+                globals()[name] = namespace[name]
+                return namespace[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({name for namespace in _namespaces() for name in namespace if name[0].isupper()})

@@ -27,6 +27,7 @@ class StdinRelay:
         self._loop = loop
         self._files = InputFiles(loop.store)
         self._heard_at: dict[int, float] = dict.fromkeys(self._files.jobs(), 0.0)  # from each job's sender
+        self._piped: dict[int, None] = {}  # the jobs for which `receive` was called, which therefore take piped input
         self._wants: dict[int, tuple[wire.WantInput, Peer]] = {}  # each job's unanswered request, and its link
         self._latest: dict[int, wire.WantInput] = {}  # each job's last request, which says how much has been read
         self._starved: dict[int, wire.WantInput] = {}  # the latest request for which the job's files had nothing
@@ -44,7 +45,7 @@ class StdinRelay:
     def open_job(self, selector: str) -> int | None:
         """Return the job whose plain id this is, if it is unfinished and is known to take piped input."""
         job = int(selector) if _PLAIN_ID.fullmatch(selector) else 0
-        return job if job in self._heard_at and self._loop.scheduler.jobs.is_unfinished(job) else None
+        return job if job in self._piped and self._loop.scheduler.jobs.is_unfinished(job) else None
 
     def _is_sender_gone(self, job: int) -> bool:
         """Whether a job's sender has had no request open for too long. One that is open counts as word from it."""
@@ -62,6 +63,7 @@ class StdinRelay:
         if not loop.is_unfinished(job):
             return await self._last_receipt(job, chunk.offset)
         self.expect(job)
+        self._piped[job] = None
         if chunk.data and not self._was_sent_input(job):
             await loop.handle(events.InputSent(job))
         self._waiting[job].append(connection)
@@ -161,7 +163,7 @@ class StdinRelay:
         owed = {job for job, (want, _) in self._wants.items() if want is not self._starved.get(job)}
         for job in (self._wants.keys() | self._heard_at.keys()).difference(present) | owed:
             if not self._loop.is_unfinished(job):
-                for by_job in (self._wants, self._heard_at, self._latest, self._starved):
+                for by_job in (self._wants, self._heard_at, self._piped, self._latest, self._starved):
                     by_job.pop(job, None)
                 await self._loop.between_turns(partial(self._files.delete, job))
                 continue

@@ -132,7 +132,7 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
 
 async def _job_with_input(call: Call, id: str) -> tuple[int, bool]:
     """Return the job that a selector names, and whether its input is typed. Raise BadInput if it takes none."""
-    if (known := call.server.stdin.open_job(id)) is not None:  # an idle sender then costs no query
+    if (known := call.server.stdin.open_job(id)) is not None:
         return known, False
 
     def look(db: Connection) -> tuple[int, JobSpec]:
