@@ -30,7 +30,7 @@ _VARYING = {
     r"\((\d+\w\w in line|ends)[^)]*\)": "",  # a list has forecasts only if they are ready within a moment
     r"taskyard://\S+": "JOIN",
     r"\((job \d+|\d+ jobs): .*\)": "(COUNTS)",  # the scheduler may act before a command reports
-    r"\d{4}-\d\d-\d\d [\d:,]+": "DATE",
+    r"\d{4}-\d\d-\d\d [\d:]+(,\d+)?": "TIME ",  # a time has its date only if it is on another day
     r"listening on [\d.:]+": "ADDRESS",
     r"[\d.]+%": "PERCENT",
     r"Taskyard \d[\w.]*": "RELEASE",

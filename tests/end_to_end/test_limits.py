@@ -32,7 +32,7 @@ def slurm(line, **files):
 def python(call):
     """For what the kernel would not pass as arguments."""
     start = "import sys, taskyard; from taskyard.model.api import InputChunk"
-    lines = f"{start}\ntry: taskyard.Client().{call}\nexcept taskyard.BadInput as error: sys.exit(error)"
+    lines = f"{start}\ntry: taskyard.{call}\nexcept taskyard.BadInput as error: sys.exit(error)"
     return [sys.executable, "-c", lines], {}
 
 
@@ -74,12 +74,12 @@ CASES = {
     ),
     "MAX_ARGUMENT_BYTES": lambda n: (
         "128K",
-        python(f"submit(['echo', 'x' * {n}])"),
-        python(f"submit(['true'], env={{'A': 'x' * {n - 2}}})"),
+        python(f"Client().submit(['echo', 'x' * {n}])"),
+        python(f"Client().submit(['true'], env={{'A': 'x' * {n - 2}}})"),
     ),
     "MAX_COMMAND_BYTES": lambda n: (
         "2M",
-        python(f"submit(['x' * {n // 32}] * 32 + ['x' * {n % 32 - 1}], clean_env=True, cwd='/')"),
+        python(f"Client().submit(['x' * {n // 32}] * 32 + ['x' * {n % 32 - 1}], clean_env=True, cwd='/')"),
     ),
     "MAX_SCRIPT_BYTES": lambda n: (
         "4M",
@@ -125,7 +125,9 @@ CASES = {
     ),
     "MAX_INPUT_BYTES": lambda n: (
         "1M",
-        python(f"send_input(taskyard.Client().submit(['cat'], hold=True), InputChunk(offset=0, data=bytes({n})))"),
+        python(
+            f"Client().send_input(taskyard.Client().submit(['cat'], hold=True), InputChunk(offset=0, data=bytes({n})))"
+        ),
     ),
     "MAX_EXEC_BYTES": lambda n: ("512K", taskyard(f"exec 1 -- {('x' * (n // 8 - 8) + ' ') * 8}x")),
     "MAX_SCHEDULES": lambda n: (
@@ -148,6 +150,7 @@ CASES = {
     "MAX_SIMULATED_WORKERS": lambda n: ("100,000", simulate("", workers=n)),
     "MAX_SIMULATED_GPUS": lambda n: ("1,000,000", simulate("", gpus=n)),
     "MAX_FILL_TASKS": lambda n: ("2,000,000", simulate(f"--fill {n / 32000}", trace=POD, workers=1000, gpus=32)),
+    "MAX_RESUME_NAME_LENGTH": lambda n: ("200", python(f"Executor(resume='x' * {n})")),
     "MAX_COMPARED_RUNS": lambda n: ("12", simulate(f"--compare seed={','.join(map(str, range(n)))}")),
 }
 

@@ -81,3 +81,8 @@ def abort_connections(http: uvicorn.Server, *, only_websockets: bool = False) ->
     for connection in list(http.server_state.connections):
         if not (only_websockets and isinstance(connection, HttpToolsProtocol)):
             connection.transport.abort()
+
+
+def has_open_handshake(http: uvicorn.Server) -> bool:
+    """Return whether the application has yet to answer a request for a WebSocket."""
+    return any(not getattr(each, "handshake_complete", True) for each in http.server_state.connections)

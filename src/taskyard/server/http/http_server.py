@@ -11,6 +11,7 @@ from taskyard.server.http.tls_listener import GuardedProtocol
 
 _HANG_UP_SECONDS = 2  # how long requests in progress may hold up the end of the server
 _CANCEL_SECONDS = 10  # for one that carries on although its client was hung up on
+_MOST_TURNS = 20  # of the event loop, for which a stop waits for handshakes
 
 
 async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:
@@ -29,6 +30,10 @@ async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:
 
 async def stop(http: uvicorn.Server, *, at_once: bool = False) -> None:
     """Stop serving, after a moment for the requests in progress. The socket stays open for whatever serves it next."""
+    for _ in range(_MOST_TURNS):  # uvicorn would answer such a request itself, and then fail on the second answer
+        if not uvicorn_internals.has_open_handshake(http):
+            break
+        await asyncio.sleep(0)
     timer = asyncio.get_running_loop().call_later(0 if at_once else _HANG_UP_SECONDS, hang_up, http)
     await http.shutdown()
     timer.cancel()

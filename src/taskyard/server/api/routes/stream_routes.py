@@ -122,9 +122,9 @@ async def send_input(call: Call, id: str, body: api.InputChunk) -> api.InputRece
     Until the end has been sent, never let 30 seconds pass without a request, with no data if there is none. A request
     that waits for the task to `read` more counts for as long as it is open.
     """
-    job, is_typed = await _job_with_input(call, id)
     if len(body.data) > MAX_INPUT_BYTES:
         raise TooLarge("the piece of input is past the limit of 1M. Send it in several.")
+    job, is_typed = await _job_with_input(call, id)
     if is_typed:
         return await call.server.keystrokes.receive(job, body)
     return await call.server.stdin.receive(job, body, call.request.state.visit.transport)
