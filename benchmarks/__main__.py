@@ -16,7 +16,7 @@ from benchmarks.peers import charts
 from benchmarks.peers.driver import SET_UPS
 from benchmarks.rows import ROWS
 
-_NAMES = "\b\n" + "\n".join(f"{name:14}{row.__doc__}" for name, row in ROWS.items())
+_NAMES = "\b\n" + "\n".join(f"{name:16}{row.__doc__}" for name, row in ROWS.items())
 
 
 def _file_system(folder: Path) -> str:

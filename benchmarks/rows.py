@@ -10,6 +10,19 @@ from pathlib import Path
 
 from benchmarks.calls import map_memory, submit_rate
 from benchmarks.crowd import crowd
+from benchmarks.features.bookings import bookings
+from benchmarks.features.chains import chains
+from benchmarks.features.fetch import fetch
+from benchmarks.features.history import history
+from benchmarks.features.interactive import interactive
+from benchmarks.features.joblib_backend import joblib_backend
+from benchmarks.features.nodes import nodes
+from benchmarks.features.postgresql import postgresql
+from benchmarks.features.requirements import requirements
+from benchmarks.features.resume import resume
+from benchmarks.features.schedules import schedules
+from benchmarks.features.srun import srun
+from benchmarks.features.webhooks import webhooks
 from benchmarks.forecasts import forecasts
 from benchmarks.graphs import graph_size
 from benchmarks.items import items
@@ -213,5 +226,18 @@ ROWS: dict[str, Callable[[Plan], Iterator[Race | Result]]] = {
         code,
         first_result,
         serve,
+        postgresql,
+        interactive,
+        history,
+        fetch,
+        chains,
+        nodes,
+        schedules,
+        bookings,
+        webhooks,
+        requirements,
+        resume,
+        joblib_backend,
+        srun,
     )
 }

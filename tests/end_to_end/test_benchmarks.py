@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -30,10 +31,28 @@ from tests.rig import needs
         ("large_output", 2),
         ("large_input", 1),
         ("failed_logs", 1),
+        ("interactive", 2),
+        ("history", 5),
+        ("fetch", 1),
+        ("chains", 2),
+        ("nodes", 1),
+        ("schedules", 2),
+        ("bookings", 3),
+        ("webhooks", 2),
+        ("requirements", 2),
+        ("resume", 2),
+        ("joblib_backend", 1),
+        ("srun", 2),
     ],
 )
 def test_a_benchmark_checks_its_work_and_gives_figures(name, results, tmp_path):
     assert [result.value > 0 for result in ROWS[name](Plan(0.005, 1, tmp_path))] == [True] * results
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_postgresql_checks_its_work_and_gives_figures(tmp_path):
+    needs(any(Path("/usr/lib/postgresql").glob("*/bin/initdb")), "Debian's postgresql")
+    assert [result.value > 0 for result in ROWS["postgresql"](Plan(0.005, 1, tmp_path))] == [True] * 3
 
 
 @pytest.mark.slow
