@@ -5,7 +5,7 @@ import os
 import pytest
 
 import taskyard
-from taskyard.client.code.projects import ProjectState
+from taskyard.client.code.projects import ProjectState, state_of
 from taskyard.model.code.record import MOST_UNTRACKED_SOURCES
 from taskyard.system.home import Home
 from tests.access.peers import ask
@@ -164,3 +164,23 @@ def test_past_the_limit_of_untracked_sources_the_deepest_is_not_part_of_the_vers
     project.write({"new0.py": "x = 1"})
     assert version() != before
     assert job.show().code.dirty
+
+
+@pytest.mark.parametrize("change", ["edit", "new file", "commit", "branch", "exclude"])
+def test_a_linked_work_tree_is_read_again_only_after_a_change(project, tmp_path, change):
+    project.git("worktree", "add", "-q", linked := tmp_path / "linked")
+    (linked / "notes.txt").write_text("untracked")
+
+    def state():
+        return state_of(os.fsencode(linked), Home(project.rig.home.path))
+
+    until(lambda: state() is state(), "the state to be reused", 10)
+    before = state()
+    {
+        "edit": lambda: (linked / "model.py").write_text("NAME = 'second'"),
+        "new file": (linked / "new.py").touch,
+        "commit": lambda: project.git("commit", "-qm", "Change nothing", "--allow-empty", cwd=linked),
+        "branch": lambda: project.git("switch", "-qc", "other", cwd=linked),
+        "exclude": lambda: project.write({".git/info/exclude": "notes.txt"}),
+    }[change]()
+    assert state() is not before

@@ -4,7 +4,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from taskyard.client.code import changes
 from taskyard.client.code.snapshots import Listing, Snapshot
@@ -90,13 +90,13 @@ class ProjectState:
         """Return whether nothing has changed since it was read. This is quicker than reading it again."""
         if self._watch is None:
             root = self.tree.root
-            if self._listing is None or not os.path.isdir(root + b"/.git"):
+            if self._listing is None or not (of_git := _paths_of_git(root)):
                 return False
-            folders = {b"", b".git", b".git/logs/HEAD", b".git/info/exclude"}
+            folders = {b"", b".git"}
             for path in self.paths:
                 while (path := path.rpartition(b"/")[0]) not in folders:
                     folders.add(path)
-            watched = [root + b"/" + path for path in [*self.paths, *folders]]
+            watched = [root + b"/" + path for path in [*self.paths, *folders]] + of_git
             if not Watch(watched, self._began_ns).unchanged():  # which spares asking git for the other folders
                 return False
             try:
@@ -115,6 +115,24 @@ class ProjectState:
             if folder != root and b".git" in (*inner, *files):  # another repository, with ignore patterns of its own
                 inner.clear()
             inner[:] = [name for name in inner if folder + b"/" + name not in skipped]
+
+
+def _paths_of_git(root: bytes) -> list[bytes]:
+    """Return the paths that change with a work tree's commit, index or settings, or none if they cannot be found.
+
+    In a linked work tree or a submodule, `.git` is a file that names the tree's own folder. That of a linked work tree
+    in turn names the folder that it shares with the others.
+    """
+    own = shared = root + b"/.git"
+    if not os.path.isdir(own):
+        try:
+            with open(own, "rb") as file:
+                own = shared = os.path.join(root, file.read().removeprefix(b"gitdir: ").rstrip(b"\r\n"))
+            with suppress(FileNotFoundError), open(own + b"/commondir", "rb") as file:
+                shared = os.path.join(own, file.read().rstrip(b"\r\n"))
+        except OSError:
+            return []
+    return [own, own + b"/logs/HEAD", shared, shared + b"/info/exclude"] if os.path.isdir(own) else []
 
 
 _recent: dict[bytes, ProjectState] = {}  # by root, the least recently used first
