@@ -45,10 +45,10 @@ async def _start(keepers: Keepers, attempt: LocalAttempt, target: guests.Exec) -
         listener.bind(address)
         listener.listen()
         keepers.send(attempt.key, StartGuest(attempt.key, address, target))
-        clock, pause_seconds = asyncio.get_running_loop(), 0.002
+        clock = asyncio.get_running_loop()
         deadline = clock.time() + _START_SECONDS
         while clock.time() < deadline:
-            await asyncio.sleep(pause_seconds := min(2 * pause_seconds, _CHECK_SECONDS))
+            await _await_connection(listener, _CHECK_SECONDS)
             with suppress(BlockingIOError):
                 while True:
                     guest, _ = listener.accept()
@@ -59,6 +59,18 @@ async def _start(keepers: Keepers, attempt: LocalAttempt, target: guests.Exec) -
             if not keepers.can_reach(attempt.key):
                 raise NotFound("the task has just ended.")
     raise Unavailable("the task's worker could not start another process. Try again.")
+
+
+async def _await_connection(listener: socket.socket, seconds: float) -> None:
+    """Wait until a connection can be accepted, but no longer than `seconds`."""
+    loop, is_ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(listener.fileno(), is_ready.set)
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await is_ready.wait()
+    finally:
+        loop.remove_reader(listener.fileno())
 
 
 async def _pass_in(tunnel: Tunnel, guest: socket.socket) -> None:
