@@ -32,8 +32,10 @@ class Calendar:
         """Return the bookings that keep anything of a worker with this offer, the earliest first."""
         found = []
         for booking in self.bookings.values():
-            if booking.machine == offer.host:
-                gpus = frozenset(gpu.uuid for gpu in offer.gpus if booking.covers(gpu))
-                if gpus or not booking.gpus:
-                    found.append(Booked(booking, gpus or None))
+            if booking.machine != offer.host:
+                continue
+            if not booking.gpus:
+                found.append(Booked(booking, None))
+            elif gpus := frozenset(gpu.uuid for gpu in offer.gpus if booking.covers(gpu)):
+                found.append(Booked(booking, gpus))
         return tuple(sorted(found, key=attrgetter("booking.starts_at", "booking.id")))
