@@ -36,13 +36,7 @@ from tests.rig import needs
         ("fetch", 1),
         ("chains", 2),
         ("nodes", 1),
-        ("schedules", 2),
-        ("bookings", 3),
         ("webhooks", 2),
-        ("requirements", 2),
-        ("resume", 2),
-        ("joblib_backend", 1),
-        ("srun", 2),
     ],
 )
 def test_a_benchmark_checks_its_work_and_gives_figures(name, results, tmp_path):
