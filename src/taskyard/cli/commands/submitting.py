@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from taskyard.cli.commands.admin.completion import file_names, job_ids_or_names
-from taskyard.cli.items import itemfiles, mistakes
+from taskyard.cli.items import mistakes
 from taskyard.cli.options import (
     ONCE,
     PAIRS,
@@ -268,6 +268,10 @@ def read_files(options: dict[str, Any], command: list[str]) -> None:
         raise BadInput("--unchecked-table says how to read the file of --table. Add that option.")
     if null and each is None:
         raise BadInput("--null says how to read the file of --each. Add that option.")
+    if (each, table, commands, script) == (None,) * 4:
+        return
+    from taskyard.cli.items import itemfiles
+
     if each is not None:
         options["each"] = itemfiles.read_lines(each, null=bool(null), encoding=encoding)
     if commands is not None:

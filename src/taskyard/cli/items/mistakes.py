@@ -13,6 +13,7 @@ from taskyard.model.text import from_bytes, printable, quoted
 
 _ITEM_PLACEHOLDER = r"(?<![$^@{])\{(?:\.|/|/\.|//)?\}"
 _NAMED_PLACEHOLDER = r"(?:^|(?<==))\{[^\W\d]\w*\}$"
+_DESCRIPTOR = r"(?:^|=)(/(?:dev|proc/self)/fd/(?![012]$)[0-9]+)$"
 _USE_BRACES_THEMSELVES = r"\b(?:find|fd|xargs|parallel|sem|rush|fzf|jq|yq|taskyard)\b"
 
 
@@ -72,7 +73,7 @@ def doubts(spec: JobSpec) -> Iterator[str]:
 
 def _own_descriptor(command: list[str]) -> str | None:
     """Return an argument's path to a descriptor that this process has inherited, as from process substitution."""
-    matches = (re.search(r"(?:^|=)(/(?:dev|proc/self)/fd/(?![012]$)[0-9]+)$", word) for word in command)
+    matches = (re.search(_DESCRIPTOR, word) for word in command if "/fd/" in word)
     return next((match[1] for match in matches if match and os.path.exists(match[1])), None)
 
 

@@ -18,7 +18,7 @@ from taskyard.model.messages.wire import Recall
 from taskyard.model.states import State
 
 _MOST_ATTEMPTS = 2048  # in one allocation
-_MOST_ATTEMPTS_IN_ALL = 100_000  # some seconds of the server's work; more would only queue up as results
+_MOST_ATTEMPTS_IN_ALL = 200_000  # some seconds of the server's work; more would only queue up as results
 _CHECK_SECONDS = 0.25
 _CHECKS_A_SECOND = 1000  # of the backlogs whose reports wait for a busy server
 _SLACK = 2  # estimates jitter, so under `wait` a backlog is trimmed only once it is this many times the limit

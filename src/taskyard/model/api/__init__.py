@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from taskyard.model.api.jobs import *  # noqa: F403
     from taskyard.model.api.server import *  # noqa: F403
     from taskyard.model.api.streams import *  # noqa: F403
+    from taskyard.model.api.submitting import *  # noqa: F403
 else:
     # They are loaded in this order, and only as far as a name needs, so that the usual commands start sooner.
-    _SUBJECTS = ("base", "jobs", "streams", "control", "forecasts", "cluster", "calls", "server")
+    _SUBJECTS = ("base", "submitting", "jobs", "streams", "control", "forecasts", "cluster", "calls", "server")
 
     def _namespaces() -> Iterator[dict[str, object]]:
         return (vars(import_module(f"{__name__}.{subject}")) for subject in _SUBJECTS)

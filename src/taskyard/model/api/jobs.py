@@ -13,21 +13,6 @@ from taskyard.model.reporting.use import Asked, Use
 from taskyard.model.states import Cause, State
 
 
-class Submitted(msgspec.Struct):
-    """The response to a submission."""
-
-    id: int  # of the job
-    notices: list[str] = []  # warnings to show to the submitter
-
-
-class Submission(msgspec.Struct):
-    """What it takes to submit a job again."""
-
-    id: int  # of the job
-    spec: JobSpec
-    had_notifications: bool  # whose targets are secret, and so are not in `spec`
-
-
 class TermsView(msgspec.Struct, kw_only=True):
     """The resources, constraints and priority that a task asks for. Sizes are in bytes, and times in seconds."""
 

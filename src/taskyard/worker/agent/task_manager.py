@@ -30,7 +30,7 @@ from taskyard.worker.disk.journal import Start
 from taskyard.worker.host.accounts import Accounts, NoAccount
 from taskyard.worker.keeper.messages import Declined, Finished, FromKeeper, Launched, Measured, Preparing, Stop, Wrote
 
-_GATHER_SECONDS = 0.025  # the longest that news waits for more to join it in one report
+_GATHER_SECONDS = 0.05  # the longest that news waits for more to join it in one report
 
 
 class TaskManager:
