@@ -133,7 +133,8 @@ CASES = {
     "MAX_SCHEDULES": lambda n: (
         "1,000",
         python(
-            f"jobs() + [taskyard.Client().submit(['cat'], every='1w', begin='1w', clean_env=True) for _ in range({n})]"
+            f"Client().jobs() + [taskyard.Client().submit(['cat'], every='1w', begin='1w', clean_env=True)"
+            f" for _ in range({n})]"
         ),
     ),
     "MAX_TARGETS": lambda n: ("10 targets", taskyard(f"submit {'--notify=mailto:a ' * n}true")),
