@@ -59,6 +59,12 @@ def filled_and_logged(size, records):
     return filled(size, 1)
 
 
+def mapped_file_after_go(array):
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    return mapped_file(array)
+
+
 def mapped_file(array):
     """Return the inode of the file that this array is mapped from, or 0."""
     with open("/proc/self/maps") as maps:

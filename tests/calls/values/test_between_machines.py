@@ -56,7 +56,13 @@ def test_an_argument_of_many_calls_reaches_a_machine_once(site):
     add_far_worker(site)
     array = numpy.random.rand(100_000)
     with taskyard.Executor(client=site.user("alice").client) as pool:
-        assert len({result(pool.submit(functions.mapped_file, array)) for _ in range(10)}) == 1
+        # Unless some call needs the value all along, the server may delete it between two calls.
+        first = pool.submit(functions.mapped_file_after_go, array)
+        try:
+            files = {result(pool.submit(functions.mapped_file, array)) for _ in range(10)}
+        finally:
+            Path("go").touch()
+        assert files == {result(first)} != {0}
 
 
 def test_a_worker_downloads_only_the_part_of_a_segment_that_its_calls_need(site):
