@@ -13,12 +13,11 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from benchmarks.measuring import Plan, Result, expect, medians, ms
+from benchmarks.measuring import COMMAND_REPEATS, Plan, Result, expect, medians, ms
 from benchmarks.peers import driver, engines, turns
 from benchmarks.servers import TASKYARD, Server, running
 
 _FILES, _FILE_BYTES, _IN_A_FOLDER = 2000, 4000, 20
-_COMMAND_REPEATS = 4  # times the plan's, since one command is short and noisy
 _PROGRAMS = {
     "Taskyard": "import taskyard, model\nprint(taskyard.Executor(snapshot=True).submit(model.edits).result())",
     "Ray": "import ray, model\nray.init('127.0.0.1:6379', runtime_env={'working_dir': '.'})\n"
@@ -86,7 +85,7 @@ def code(plan: Plan) -> Iterator[Result]:
             return seconds
 
         places = [(outside,), (project.root,), (project.root, "--snapshot")]
-        usual, *ours = medians(plan.repeats * _COMMAND_REPEATS, *(partial(submit, *place) for place in places))
+        usual, *ours = medians(plan.repeats * COMMAND_REPEATS, *(partial(submit, *place) for place in places))
         work = f"in a project of {files - 1:,} files, after an edit: time over outside one"
         for command, seconds, target in zip(("submit", "submit --snapshot"), ours, (1.5, 3), strict=True):
             yield Result(

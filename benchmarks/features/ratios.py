@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.measuring import Plan, Result, medians, ms
+from benchmarks.measuring import COMMAND_REPEATS, Plan, Result, medians, ms
 
-_COMMAND_REPEATS = 4  # times the plan's, since one command is short and noisy
 _GROWTH_TARGET = 15
 
 
@@ -31,6 +30,6 @@ def overhead(
     short: bool = True,
 ) -> Result:
     """Compare the seconds of a feature with those of a plain operation. Short samples are repeated more often."""
-    repeats = plan.size(_COMMAND_REPEATS) * plan.repeats if short else plan.repeats
+    repeats = plan.size(COMMAND_REPEATS) * plan.repeats if short else plan.repeats
     ours, theirs = medians(repeats, feature, plain)
     return Result(work, ours / theirs, "at most", target, "x", f"{ms(ours)} and {ms(theirs)}")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from taskyard.model.api.streams import *  # noqa: F403
     from taskyard.model.api.submitting import *  # noqa: F403
 else:
-    # They are loaded in this order, and only as far as a name needs, so that the usual commands start sooner.
+    # The modules are searched in this order, and loaded only until a name is found, so that commands start sooner.
     _SUBJECTS = ("base", "submitting", "jobs", "streams", "control", "forecasts", "cluster", "calls", "server")
 
     def _namespaces() -> Iterator[dict[str, object]]:

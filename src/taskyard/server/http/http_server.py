@@ -30,7 +30,8 @@ async def start(app: ASGIApp, listener: socket.socket) -> uvicorn.Server:
 
 async def stop(http: uvicorn.Server, *, at_once: bool = False) -> None:
     """Stop serving, after a moment for the requests in progress. The socket stays open for whatever serves it next."""
-    for _ in range(_MOST_TURNS):  # uvicorn would answer such a request itself, and then fail on the second answer
+    # Let open WebSocket handshakes finish. uvicorn would answer them itself, and then fail on the application's answer.
+    for _ in range(_MOST_TURNS):
         if not uvicorn_internals.has_open_handshake(http):
             break
         await asyncio.sleep(0)

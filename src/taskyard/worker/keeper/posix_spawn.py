@@ -31,8 +31,8 @@ class Spawner:
     """Starts programs one after another, and reuses the C structures that they have in common."""
 
     def __init__(self) -> None:
-        self._streams: Sequence[int] = ()
-        self._actions = _Opaque()  # puts those in place
+        self._streams: Sequence[int] = ()  # the descriptors that the last program was given
+        self._actions = _Opaque()  # the file actions that make them its stdin, stdout and stderr
         libc.posix_spawn_file_actions_init(self._actions)
         self._names: list[bytes] = []  # of the environment variables
         self._values: list[bytes] = []
